@@ -1,0 +1,40 @@
+"""Options and fixtures that the tests and the benchmarks share."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+from fastdet import scenes
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--backend",
+        action="append",
+        help="test only this back end: an instruction set, emulator, cuda, or the path of a test build",
+    )
+    parser.addoption("--require-all", action="store_true", help="fail, rather than skip, without the data or a peer")
+
+
+@pytest.fixture(scope="session")
+def require(pytestconfig):
+    def require(found, reason):
+        if not found:
+            (pytest.fail if pytestconfig.getoption("require_all") else pytest.skip)(reason)
+
+    return require
+
+
+@pytest.fixture(scope="session")
+def head_outputs(require, pytestconfig):
+    """The path of YOLOX-Nano's outputs on eight real images."""
+    folder = Path(os.environ.get("FASTDET_DATA", pytestconfig.rootpath.parent / "shared" / "data"))
+    path = folder / "yolox_nano" / "head_outputs.npz"
+    require(path.exists(), f"{path} is missing; set FASTDET_DATA to the folder of real data")
+    return path
+
+
+@pytest.fixture(scope="session")
+def real_scene(head_outputs):
+    return scenes.load(head_outputs)

@@ -1,0 +1,55 @@
+// Scalar twins of xsimd's functions, so that one template serves a SIMD batch and a CUDA thread.
+#pragma once
+
+#include <math.h>
+#include <stdint.h>
+#include <string.h>
+
+// Always inlined: the linker could otherwise hand baseline code a copy built for AVX-512.
+#define FASTDET_HOST_INLINE inline __attribute__((always_inline))
+#ifdef __CUDACC__
+#define FASTDET_INLINE __host__ __device__ __forceinline__
+#else
+#define FASTDET_INLINE FASTDET_HOST_INLINE
+#endif
+
+namespace fastdet {
+
+constexpr float kInfinity = INFINITY;
+constexpr float kNaN = NAN;
+
+// What min and max do with a NaN differs between x86, Arm and CUDA: never rely on it.
+#if defined(__CUDA_ARCH__) || defined(FASTDET_EMULATOR)
+FASTDET_INLINE float min(float a, float b) { return ::fminf(a, b); }
+FASTDET_INLINE float max(float a, float b) { return ::fmaxf(a, b); }
+#endif
+template <class T> FASTDET_INLINE T min(T a, T b) { return a < b ? a : b; }
+template <class T> FASTDET_INLINE T max(T a, T b) { return a > b ? a : b; }
+template <class T> FASTDET_INLINE T select(bool take_a, T a, T b) { return take_a ? a : b; }
+
+FASTDET_INLINE bool any(bool lane) { return lane; }
+FASTDET_INLINE float abs(float x) { return ::fabsf(x); }
+FASTDET_INLINE float sqrt(float x) { return ::sqrtf(x); }
+FASTDET_INLINE float exp(float x) { return ::expf(x); }
+FASTDET_INLINE float log(float x) { return ::logf(x); }
+FASTDET_INLINE float atan(float x) { return ::atanf(x); }
+FASTDET_INLINE double atan(double x) { return ::atan(x); }
+
+// Unlike min and max, these keep a NaN.
+template <class T> FASTDET_INLINE T at_least(T x, T low) { return select(x < low, low, x); }
+template <class T> FASTDET_INLINE T at_most(T x, T high) { return select(x > high, high, x); }
+
+// A zero denominator gives 0.
+template <class T> FASTDET_INLINE T ratio(T a, T b) { return select(b == T(0), T(0), a / b); }
+
+template <class To, class From> FASTDET_INLINE To bit_cast(From from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  memcpy(&to, &from, sizeof to);
+  return to;
+}
+
+FASTDET_INLINE constexpr int64_t divide_up(int64_t n, int64_t step) { return (n + step - 1) / step; }
+FASTDET_INLINE constexpr int64_t round_up(int64_t n, int64_t step) { return divide_up(n, step) * step; }
+
+}  // namespace fastdet

@@ -1,0 +1,185 @@
+// SimOTA's cost, and lower bounds on it.
+//
+// The BCE over all classes is one sum per anchor, as if no class were the label, plus a correction
+// for the label. So no G x A x C tensor is needed, and a bound that leaves the sum out tells which
+// anchors need it at all.
+#pragma once
+
+#include "core/backend.h"
+
+namespace fastdet {
+
+// ---- Ground truth
+
+struct Truth {
+  Target<float> target;
+  int32_t label;
+};
+
+FASTDET_INLINE double read_label(const Simota& op, int64_t image, int64_t index) {
+  return element<double>(op.gt_labels, 0, image, index);
+}
+
+FASTDET_INLINE bool is_class(double label, int64_t classes) {
+  return label >= 0 && label < classes && label == int32_t(label);
+}
+FASTDET_INLINE bool is_bad_label(double label, int64_t classes) { return !(label < 0) && !is_class(label, classes); }
+
+#define FASTDET_BAD_LABEL                                                                         \
+  "gt_labels holds %.15g (image %lld, box %lld) but pred_cls has %lld classes; labels are whole " \
+  "numbers from 0, below the class count, or negative for padding"
+
+// A bad label takes no part, like padding, so that it never indexes anything.
+FASTDET_INLINE Truth read_truth(const Simota& op, int64_t image, int64_t index) {
+  const double label = read_label(op, image, index);
+  if (!is_class(label, op.pred_cls.size[2])) return {no_target(), -1};
+  return {read_target(op.gt_boxes, op.gt_centers, op.format, image, index), int32_t(label)};
+}
+
+// ---- Overlap
+
+// For finite boxes, or nowhere() as the prediction. Areas that overflow give 0.
+template <class T> FASTDET_INLINE T pair_iou(const Box<T>& truth, const Box<T>& prediction) {
+  const T inter = area(intersection(truth, prediction));
+  const T iou = inter / (area(truth) + area(prediction) - inter);
+  return select(iou > T(0), iou, T(0));
+}
+
+template <class T> struct PredictionHull {
+  Box<T> box;
+  T min_area, max_area;
+};
+
+template <class T> FASTDET_INLINE PredictionHull<T> hull_of(const Box<T>& prediction) {
+  const T size = area(prediction);
+  return {prediction, select(size > T(0), size, T(kInfinity)), select(size > T(0), size, T(0))};
+}
+
+template <class T> FASTDET_INLINE PredictionHull<T> merge(const PredictionHull<T>& a, const PredictionHull<T>& b) {
+  return {hull(a.box, b.box), min(a.min_area, b.min_area), max(a.max_area, b.max_area)};
+}
+
+// No prediction in the hull has a higher pair_iou. The margin covers the rounding of the union.
+template <class T> FASTDET_INLINE T iou_bound(const Box<T>& truth, const PredictionHull<T>& h) {
+  const T inter = min(area(intersection(truth, h.box)), h.max_area);
+  const T bound = inter / (area(truth) + (max(h.min_area, inter) - inter)) * T(1.00001f);
+  return select(bound > T(0), bound, T(0));
+}
+
+// For a usable anchor; or, given a hull and its iou_bound, whether any of the tile's anchors may be.
+template <class Where, class T>
+FASTDET_INLINE auto is_eligible(const Where& where, const Target<T>& target, T iou, CandidateRule rule) {
+  return iou > T(0) || is_candidate(where, target, rule);
+}
+
+// ---- Class scores
+
+FASTDET_INLINE float read_objectness(const Simota& op, int64_t image, int64_t anchor) {
+  return op.pred_obj.data ? element<float>(op.pred_obj, 0, image, anchor) : 0;
+}
+
+template <class T> FASTDET_INLINE T clamp_probability(T p) { return at_most(at_least(p, T(0)), T(1)); }
+template <class T> FASTDET_INLINE T capped_log_loss(T probability) { return at_most(-log(probability), T(100)); }
+
+// How the caller's numbers become the class score p.
+struct Scoring {
+  bool from_logits, has_objectness;
+
+  // Costs nothing as a class, so it pads a row.
+  FASTDET_INLINE float lowest() const { return from_logits ? -kInfinity : 0; }
+
+  template <class T> FASTDET_INLINE T objectness(T obj) const {
+    if (!has_objectness) return T(1);
+    return from_logits ? T(1) / (T(1) + exp(-obj)) : clamp_probability(obj);
+  }
+
+  // 1 - p: either 0 or at least 2^-24.
+  template <class T> FASTDET_INLINE T complement(T cls, T objectness) const {
+    const T product = from_logits ? objectness / (T(1) + exp(-cls)) : objectness * clamp_probability(cls);
+    return T(1) - (has_objectness ? sqrt(product) : product);
+  }
+
+  // -log p, taken factor by factor: p itself underflows long before the cap.
+  template <class T> FASTDET_INLINE T hit_loss(T cls, T obj) const {
+    T loss = surprise(cls);
+    if (has_objectness) loss = (loss + surprise(obj)) * T(0.5f);
+    return at_most(loss, T(100));
+  }
+
+  template <class T> FASTDET_INLINE T surprise(T score) const {
+    if (!from_logits) return -log(clamp_probability(score));
+    return at_least(-score, T(0)) + log(T(1) + exp(-abs(score)));
+  }
+};
+
+FASTDET_INLINE Scoring scoring_of(const Simota& op) { return {op.from_logits, op.pred_obj.data != nullptr}; }
+
+// Five complements multiply to 0 or at least 2^-120, so they can share one log without underflow.
+constexpr int kFactorsPerLog = 5;
+
+// One anchor's classes, folded: T holds a share of them per lane.
+template <class T> struct ClassFold {
+  T miss_sum, best_score, least_complement;
+
+  static FASTDET_INLINE ClassFold empty() { return {T(0), T(-kInfinity), T(1)}; }
+
+  // Takes in score(0) to score(count - 1); count is at most kFactorsPerLog.
+  template <class Score> FASTDET_INLINE void add(Scoring scoring, T objectness, int count, Score score) {
+    T product(1);
+    for (int i = 0; i < kFactorsPerLog && i < count; ++i) {
+      const T complement = scoring.complement(score(i), objectness);
+      product = product * complement;
+      best_score = max(best_score, score(i));
+      least_complement = min(least_complement, complement);
+    }
+    if (!any(product == T(0))) {
+      miss_sum = miss_sum - log(product);
+      return;
+    }
+    for (int i = 0; i < kFactorsPerLog && i < count; ++i) {
+      miss_sum = miss_sum + capped_log_loss(scoring.complement(score(i), objectness));
+    }
+  }
+};
+
+// ---- Cost
+
+// Stands for a miss sum that has not been worked out; PairCost::total then gives a lower bound.
+constexpr float kUnknownSum = -1;
+
+template <class T> FASTDET_INLINE T iou_cost(const Simota& op, T iou) {
+  return T(-op.iou_weight) * log(iou + T(1e-8f));
+}
+
+// Below iou_cost for every IoU up to `bound`, though log is not quite monotonic in float32.
+template <class T> FASTDET_INLINE T least_iou_cost(const Simota& op, T bound) {
+  return iou_cost(op, bound * T(1.0001f) + T(1e-12f));
+}
+
+template <class T> struct PairCost {
+  T hit, miss;  // -log p and -log(1 - p) of the label
+  T overlap;    // the weighted IoU term
+
+  FASTDET_INLINE T total(const Simota& op, T miss_sum) const {
+    return T(op.cls_weight) * (at_least(miss_sum - miss, T(0)) + hit) + overlap;
+  }
+
+  // Orders the boxes that want one anchor. Its miss sum is the same for all, so it drops out.
+  FASTDET_INLINE T among_boxes(const Simota& op) const { return T(op.cls_weight) * (hit - miss) + overlap; }
+};
+
+template <class T> FASTDET_INLINE PairCost<T> pair_cost(const Simota& op, T cls, T obj, T iou) {
+  const Scoring scoring = scoring_of(op);
+  return {scoring.hit_loss(cls, obj), capped_log_loss(scoring.complement(cls, scoring.objectness(obj))),
+          iou_cost(op, iou)};
+}
+
+// Below the anchor's weighted class cost for every label.
+template <class T> FASTDET_INLINE T least_class_cost(const Simota& op, const ClassFold<T>& fold, T obj) {
+  const T margin(1e-4f);
+  const PairCost<T> best{scoring_of(op).hit_loss(fold.best_score, obj) - margin,
+                         capped_log_loss(fold.least_complement) + margin, T(0)};
+  return best.total(op, fold.miss_sum);
+}
+
+}  // namespace fastdet

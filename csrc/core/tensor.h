@@ -1,0 +1,86 @@
+// A strided view of the caller's memory, in any dtype.
+#pragma once
+
+#include "core/maths.h"
+
+#ifdef __CUDACC__
+#include <cuda_fp16.h>
+#endif
+
+namespace fastdet {
+
+enum class DType { Float32, Float16, BFloat16, Float64, Int64, Int32, Int16, Int8, UInt8 };
+
+struct Float16 {
+  uint16_t bits;
+
+  FASTDET_INLINE operator float() const {
+#if defined(__CUDA_ARCH__)
+    return __half2float(__ushort_as_half(bits));
+#elif defined(__aarch64__)
+    return bit_cast<__fp16>(bits);
+#else
+    // Free of branches, so that loops over it vectorise. The product corrects the exponent's bias.
+    const uint32_t magnitude = uint32_t(bits & 0x7fff) << 13;
+    const uint32_t scaled = bit_cast<uint32_t>(bit_cast<float>(magnitude) * 0x1p112f);
+    const uint32_t non_finite = (bits & 0x7c00) == 0x7c00 ? 0x7f800000 : 0;
+    return bit_cast<float>(scaled | non_finite | uint32_t(bits & 0x8000) << 16);
+#endif
+  }
+};
+
+struct BFloat16 {
+  uint16_t bits;
+
+  FASTDET_INLINE operator float() const { return bit_cast<float>(uint32_t(bits) << 16); }
+};
+
+// Always three dimensions: missing leading ones have size 1. `data` is null for an absent tensor.
+struct Tensor {
+  const void* data;
+  DType dtype;
+  int64_t size[3];
+  int64_t stride[3];  // in elements
+};
+
+FASTDET_INLINE int64_t offset_of(const Tensor& t, int64_t i, int64_t j, int64_t k) {
+  return i * t.stride[0] + j * t.stride[1] + k * t.stride[2];
+}
+
+// Calls `use` with the tensor's data as a typed pointer: one branch for a whole loop.
+template <class Use> FASTDET_INLINE void with_data(const Tensor& t, Use use) {
+  switch (t.dtype) {
+    case DType::Float32:
+      return use(static_cast<const float*>(t.data));
+    case DType::Float16:
+      return use(static_cast<const Float16*>(t.data));
+    case DType::BFloat16:
+      return use(static_cast<const BFloat16*>(t.data));
+    case DType::Float64:
+      return use(static_cast<const double*>(t.data));
+    case DType::Int64:
+      return use(static_cast<const int64_t*>(t.data));
+    case DType::Int32:
+      return use(static_cast<const int32_t*>(t.data));
+    case DType::Int16:
+      return use(static_cast<const int16_t*>(t.data));
+    case DType::Int8:
+      return use(static_cast<const int8_t*>(t.data));
+    case DType::UInt8:
+      return use(static_cast<const uint8_t*>(t.data));
+  }
+}
+
+template <class Real> FASTDET_INLINE Real element(const Tensor& t, int64_t i, int64_t j, int64_t k) {
+  Real value = 0;
+  with_data(t, [&](auto* data) { value = Real(data[offset_of(t, i, j, k)]); });
+  return value;
+}
+
+template <class Real, int N> FASTDET_INLINE void read_row(const Tensor& t, int64_t i, int64_t j, Real (&row)[N]) {
+  with_data(t, [&](auto* data) {
+    for (int k = 0; k < N; ++k) row[k] = Real(data[offset_of(t, i, j, k)]);
+  });
+}
+
+}  // namespace fastdet

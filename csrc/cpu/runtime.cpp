@@ -1,0 +1,32 @@
+#include "cpu/runtime.h"
+
+#include <pthread.h>
+
+#include <cstdio>
+#include <stdexcept>
+
+#include "core/simota.h"
+
+namespace fastdet {
+namespace {
+
+// A forked child inherits OpenMP's pool without its threads, and would wait for them for ever.
+bool forked = false;
+[[maybe_unused]] const int fork_handler = pthread_atfork(nullptr, nullptr, [] { forked = true; });
+
+}  // namespace
+
+void run_workers(int threads, void (*work)(void*), void* state) {
+  if (forked) return work(state);
+#pragma omp parallel num_threads(threads)
+  work(state);
+}
+
+void refuse_label(double label, int64_t image, int64_t index, int64_t classes) {
+  char message[256];
+  std::snprintf(message, sizeof message, FASTDET_BAD_LABEL, label, (long long)image, (long long)index,
+                (long long)classes);
+  throw std::invalid_argument(message);
+}
+
+}  // namespace fastdet

@@ -1,0 +1,99 @@
+// The SIMD vocabulary of the CPU kernels. Every source here that includes it is compiled once per
+// instruction set, into the namespace FASTDET_ISA.
+#pragma once
+
+#include <utility>
+#include <xsimd/xsimd.hpp>
+
+#include "core/candidates.h"
+
+namespace fastdet::FASTDET_ISA {
+
+template <class Real> using Batch = xsimd::batch<Real>;
+using Floats = Batch<float>;
+template <class Real> constexpr int kLanesOf = Batch<Real>::size;
+constexpr int kLanes = kLanesOf<float>;
+
+template <class T> FASTDET_INLINE Batch<T> load(const T* from) { return Batch<T>::load_unaligned(from); }
+template <class Mask> FASTDET_INLINE uint32_t bits_of(const Mask& mask) { return uint32_t(mask.mask()); }
+FASTDET_INLINE xsimd::batch_bool<float> mask_of(uint32_t bits) {
+  return xsimd::batch_bool<float>::from_mask(bits & ((1u << kLanes) - 1));
+}
+FASTDET_INLINE uint32_t low_bits(int64_t count) { return count >= 32 ? ~0u : (1u << count) - 1; }
+
+template <class Visit> FASTDET_INLINE void for_each_bit(uint32_t bits, Visit visit) {
+  for (; bits; bits &= bits - 1) visit(__builtin_ctz(bits));
+}
+
+// One bit for each of a tile's elements; `test(i)` gives the mask of the batch that starts at i.
+template <class Real = float, class Test> FASTDET_INLINE uint32_t tile_bits(Test test) {
+  uint32_t bits = 0;
+#pragma GCC unroll 16
+  for (int i = 0; i < kTile; i += kLanesOf<Real>) bits |= bits_of(test(i)) << i;
+  return bits;
+}
+
+// Record<T> is a struct of nothing but Ts, such as a Box.
+template <template <class> class Record> constexpr size_t kFields = sizeof(Record<float>) / sizeof(float);
+
+template <template <class> class Record, class T> FASTDET_INLINE const T& field(const Record<T>& record, size_t index) {
+  return reinterpret_cast<const T*>(&record)[index];
+}
+
+template <template <class> class Record, class Make, size_t... I>
+FASTDET_INLINE auto make_record(Make make, std::index_sequence<I...>) {
+  return Record<decltype(make(0))>{make(I)...};
+}
+
+template <template <class> class Record, class Make> FASTDET_INLINE auto make_record(Make make) {
+  return make_record<Record>(make, std::make_index_sequence<kFields<Record>>());
+}
+
+template <template <class> class Record, class Real>
+FASTDET_INLINE Record<Batch<Real>> splat(const Record<Real>& record) {
+  return make_record<Record>([&](size_t i) { return Batch<Real>(field(record, i)); });
+}
+
+// Records stored a field at a time, so that a batch of them loads without shuffles.
+template <template <class> class Record, class Real = float> struct Columns {
+  Real* data;
+  int64_t pitch;
+
+  template <class Allocator> static FASTDET_INLINE Columns take(Allocator& workspace, int64_t count) {
+    const int64_t pitch = round_up(count, kTile);
+    return {workspace.template take<Real>(pitch * kFields<Record>), pitch};
+  }
+
+  FASTDET_INLINE Real* column(size_t i) const { return data + i * pitch; }
+
+  FASTDET_INLINE Record<Real> at(int64_t index) const {
+    return make_record<Record>([&](size_t i) { return column(i)[index]; });
+  }
+
+  FASTDET_INLINE Record<Batch<Real>> batch(int64_t index) const {
+    return make_record<Record>([&](size_t i) { return load(column(i) + index); });
+  }
+
+  FASTDET_INLINE void set(int64_t index, const Record<Real>& record) const {
+#pragma GCC unroll 8
+    for (size_t i = 0; i < kFields<Record>; ++i) column(i)[index] = field(record, i);
+  }
+
+  FASTDET_INLINE void set(int64_t index, const Record<Batch<Real>>& records) const {
+#pragma GCC unroll 8
+    for (size_t i = 0; i < kFields<Record>; ++i) field(records, i).store_unaligned(column(i) + index);
+  }
+};
+
+// Columns on the stack.
+template <template <class> class Record, class Real, int Count> struct LocalColumns {
+  alignas(64) Real storage[Count * kFields<Record>];
+
+  FASTDET_INLINE Columns<Record, Real> view() { return {storage, Count}; }
+};
+
+FASTDET_INLINE Box<float> hull_of_lanes(const Box<Floats>& b) {
+  return {reduce_min(b.x1), reduce_min(b.y1), reduce_max(b.x2), reduce_max(b.y2)};
+}
+
+}  // namespace fastdet::FASTDET_ISA

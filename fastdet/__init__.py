@@ -1,0 +1,28 @@
+"""Exact CUDA and SIMD kernels for training and running object detectors."""
+
+import pkgutil
+
+# Inside a checkout this folder shadows the installed package, which holds the compiled extension.
+__path__ = pkgutil.extend_path(__path__, __name__)
+
+from fastdet import reference
+from fastdet.backends import active_backends
+from fastdet.contract.dynamic_k import Matches
+from fastdet.contract.simota import Assignment
+from fastdet.ops.candidates import candidate_masks
+from fastdet.ops.dynamic_k import dynamic_k_match
+from fastdet.ops.iou import box_iou
+from fastdet.ops.simota import simota_assign
+from fastdet.reference.anchors import anchor_grid
+
+__all__ = [
+    "Assignment",
+    "Matches",
+    "active_backends",
+    "anchor_grid",
+    "box_iou",
+    "candidate_masks",
+    "dynamic_k_match",
+    "reference",
+    "simota_assign",
+]

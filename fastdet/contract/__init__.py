@@ -1,0 +1,1 @@
+"""What an op and its reference share: the checks of their arguments, and their result types."""

@@ -1,0 +1,60 @@
+"""Checks that several ops make."""
+
+import torch
+from torch import Tensor
+
+# The numbers are those of the enums in csrc/core/.
+BOX_FORMATS = {"xyxy": 0, "cxcywh": 1, "xywh": 2}
+
+NUMERIC_DTYPES = frozenset(
+    {torch.float32, torch.float16, torch.bfloat16, torch.float64}
+    | {torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8}
+)
+MAX_COUNT = 2**30  # the kernels number anchors, boxes and classes with 31 bits
+
+
+def shape_text(tensor: Tensor) -> str:
+    return str(list(tensor.shape))
+
+
+def check_choice(name: str, value: str, choices: dict[str, int]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} is {value!r}; use one of {', '.join(map(repr, choices))}")
+
+
+def check_tensors(**tensors: Tensor | None) -> None:
+    """Demand real numbers, all on the first tensor's device."""
+    device = None
+    for name, tensor in tensors.items():
+        if tensor is None:
+            continue
+        if tensor.dtype not in NUMERIC_DTYPES:
+            raise ValueError(f"{name} has dtype {tensor.dtype}; convert it with .float()")
+        if device is None:
+            device = tensor.device
+        elif tensor.device != device:
+            first = next(iter(tensors))
+            raise ValueError(f"{name} is on {tensor.device} but {first} is on {device}; move them to one device")
+
+
+def check_shape(name: str, tensor: Tensor, expected: tuple[int, ...], advice: str) -> None:
+    if tensor.shape != expected:
+        raise ValueError(f"{name} has shape {shape_text(tensor)} but must be {list(expected)}: {advice}")
+
+
+def check_box_rows(name: str, boxes: Tensor, rows: str) -> None:
+    if boxes.dim() not in (2, 3) or boxes.shape[-1] != 4:
+        raise ValueError(f"{name} has shape {shape_text(boxes)} but must be [B, {rows}, 4] or [{rows}, 4]")
+
+
+def check_counts(**counts: int) -> None:
+    for name, count in counts.items():
+        if count > MAX_COUNT:
+            raise ValueError(f"there are {count} {name}, and the limit is {MAX_COUNT}; pass fewer at a time")
+
+
+def working_dtype(*tensors: Tensor) -> torch.dtype:
+    for tensor in tensors:
+        if tensor.dtype is torch.float64:
+            return torch.float64
+    return torch.float32

@@ -1,0 +1,34 @@
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fastdet.contract.common import check_counts, check_shape, check_tensors, shape_text
+
+
+class Matches(NamedTuple):
+    """Each anchor's box. An input without B gives fields without it."""
+
+    gt_index: Tensor  # [B, A] int64, -1 for background
+    iou: Tensor  # [B, A] float32, 0 for background
+    foreground: Tensor  # [B, A] bool
+
+
+def check_topk(topk: int) -> None:
+    if topk < 1:
+        raise ValueError(f"topk is {topk} but must be at least 1")
+
+
+def check(cost: Tensor, iou: Tensor, preferred: Tensor | None, topk: int) -> None:
+    check_topk(topk)
+    check_tensors(cost=cost, iou=iou)
+    if cost.dim() not in (2, 3):
+        raise ValueError(f"cost has shape {shape_text(cost)} but must be [B, G, A] or [G, A]")
+    check_shape("iou", iou, cost.shape, "one value for each of cost's")
+    if preferred is not None:
+        check_shape("preferred", preferred, cost.shape, "one value for each of cost's")
+        if preferred.dtype is not torch.bool or preferred.device != cost.device:
+            raise ValueError(
+                f"preferred is {preferred.dtype} on {preferred.device} but must be torch.bool on {cost.device}"
+            )
+    check_counts(anchors=cost.shape[-1], boxes=cost.shape[-2])

@@ -1,0 +1,1 @@
+"""One file an op: check, allocate, launch, and register with torch.library."""

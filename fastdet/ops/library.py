@@ -1,0 +1,21 @@
+"""Registers ops as torch.ops.fastdet.*."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+LIBRARY = torch.library.Library("fastdet", "DEF")
+
+
+def register(
+    schema: str, *, run: Callable[..., Any], fake: Callable[..., Any], differentiable: bool = False
+) -> Callable[..., Any]:
+    """Define an op for every device. `run` and `fake` check their arguments: callers may skip the wrapper."""
+    name = LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    LIBRARY.impl(name, run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"fastdet::{name}", fake, lib=LIBRARY)
+    if not differentiable:
+        LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
+    op: Callable[..., Any] = getattr(torch.ops.fastdet, name).default
+    return op

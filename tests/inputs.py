@@ -1,0 +1,50 @@
+"""Seeded inputs for the property tests, as odd as callers' can be."""
+
+import torch
+from hypothesis import strategies as st
+
+FLOAT_DTYPES = st.sampled_from([torch.float32, torch.float16, torch.bfloat16, torch.float64])
+BOX_FORMATS = st.sampled_from(["xyxy", "cxcywh", "xywh"])
+LAYOUTS = st.sampled_from(["contiguous", "sliced", "transposed", "stepped"])
+SEEDS = st.integers(0, 2**31)
+NON_FINITE = (float("nan"), float("inf"), -float("inf"))
+
+
+def random_boxes(*shape, size=100):
+    low = torch.rand(*shape, 2) * size
+    return torch.cat([low, low + torch.rand(*shape, 2) * size * 0.6], dim=-1)
+
+
+def from_corners(boxes, box_format):
+    low, high = boxes[..., :2], boxes[..., 2:]
+    return {
+        "xyxy": boxes,
+        "xywh": torch.cat([low, high - low], -1),
+        "cxcywh": torch.cat([(low + high) / 2, high - low], -1),
+    }[box_format]
+
+
+def sprinkle(tensor, values, rate):
+    choices = torch.tensor(values, dtype=tensor.dtype)[torch.randint(len(values), tensor.shape)]
+    return torch.where(torch.rand(tensor.shape) < rate, choices, tensor)
+
+
+def relayout(tensor, layout):
+    """The same values with other strides. What lies between them would spoil any result that read it."""
+    if layout == "contiguous":
+        return tensor.contiguous()
+    if layout == "transposed":
+        return tensor.mT.contiguous().mT if tensor.dim() > 1 else tensor
+    *rows, width = tensor.shape
+    wide = tensor.new_full((*rows, 2 * width + 3), float("nan") if tensor.is_floating_point() else 99)
+    view = wide[..., 1 : width + 1] if layout == "sliced" else wide[..., 1 : 2 * width + 1 : 2]
+    return view.copy_(tensor)
+
+
+def stored(draw, tensor):
+    """In any float dtype, with any strides."""
+    return relayout(tensor.to(draw(FLOAT_DTYPES)), draw(LAYOUTS))
+
+
+def assert_identical(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)

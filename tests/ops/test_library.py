@@ -1,0 +1,143 @@
+"""The ops as torch sees them."""
+
+import inspect
+import multiprocessing
+
+import pytest
+import torch
+from torch.utils._pytree import tree_leaves
+
+import fastdet
+from fastdet import backends, scenes
+from tests import calls
+from tests.inputs import assert_identical, random_boxes
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))]
+
+pytestmark = pytest.mark.slow
+each_op = pytest.mark.parametrize("name", calls.NAMES)
+each_device = pytest.mark.parametrize("device", DEVICES)
+
+
+def with_gradients(tensors):
+    return [tensor.clone().requires_grad_(tensor.is_floating_point()) for tensor in tensors]
+
+
+@pytest.mark.parametrize("name", fastdet.reference.__all__)
+def test_the_reference_has_the_same_signature(name):
+    assert inspect.signature(getattr(fastdet, name)) == inspect.signature(getattr(fastdet.reference, name))
+
+
+@each_op
+@each_device
+def test_opcheck(name, device):
+    call = calls.example(name, device=device)
+    outcomes = torch.library.opcheck(
+        getattr(torch.ops.fastdet, name), (*with_gradients(call.tensors), *call.op_options)
+    )
+    assert set(outcomes.values()) == {"SUCCESS"}
+
+
+@each_device
+def test_opcheck_of_the_iou_gradient(device):
+    tensors = (tensor.to(device) for tensor in (torch.randn(2, 3, 5), random_boxes(3), random_boxes(2, 5)))
+    outcomes = torch.library.opcheck(torch.ops.fastdet.box_iou_backward, (*tensors, "ciou", False, "xywh", True))
+    assert set(outcomes.values()) == {"SUCCESS"}
+
+
+@each_op
+@each_device
+def test_one_compiled_graph_serves_every_size(name, device):
+    torch.compiler.reset()
+    first, second = calls.example(name, device=device), calls.example(name, device=device, boxes=40, size=128)
+    compiled = torch.compile(lambda *tensors: first.run(*tensors), fullgraph=True, dynamic=True)
+    assert_identical(compiled(*first.tensors), first.run())
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert_identical(compiled(*second.tensors), second.run())
+
+
+@each_device
+def test_a_compiled_training_step(device):
+    def loss(pred_boxes, pred_cls, pred_obj, gt_boxes, gt_labels):
+        anchors = fastdet.anchor_grid((96, 96), device=device)
+        result = fastdet.simota_assign(pred_boxes, pred_cls, pred_obj, anchors, gt_boxes, gt_labels)
+        giou = fastdet.box_iou(pred_boxes, result.boxes, kind="giou", aligned=True)
+        return ((1 - giou) * result.foreground).sum() / result.num_positives.sum()
+
+    scene = scenes.generate(images=2, size=96, classes=3, boxes=4).to(device)
+    arguments = scene.pred_boxes.requires_grad_(), *scene[1:3], list(scene.gt_boxes), list(scene.gt_labels)
+    eager, compiled = (
+        torch.autograd.grad(step(*arguments), arguments[0]) for step in (loss, torch.compile(loss, fullgraph=True))
+    )
+    torch.testing.assert_close(compiled, eager)
+    assert eager[0].any()
+
+
+@each_op
+@each_device
+def test_autocast_and_inference_mode_change_nothing(name, device):
+    call = calls.example(name, device=device)
+    expected = call.run()
+    with torch.autocast(device, dtype=torch.bfloat16):
+        assert_identical(call.run(), expected)
+    with torch.inference_mode():
+        assert_identical(call.run(*(tensor.clone() for tensor in call.tensors)), expected)
+
+
+@each_op
+def test_only_iou_has_a_gradient(name):
+    call = calls.example(name)
+    assert {field.requires_grad for field in tree_leaves(call.run(*with_gradients(call.tensors)))} == {
+        name == "box_iou"
+    }
+
+
+@each_op
+def test_lazily_negated_views_are_read_by_value(name):
+    call = calls.example(name)
+    assert_identical(call.run(*(torch._neg_view(-tensor) for tensor in call.tensors)), call.run())
+
+
+def run_all(examples):
+    torch.set_num_threads(2)
+    return [call.run() for call in examples]
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.parametrize("start", ["fork", "spawn"])
+def test_data_loader_workers(start, set_threads):
+    # Large enough for threads: after a fork, those of the parent's OpenMP pool are gone.
+    examples = [calls.example(name, boxes=120, size=256) for name in calls.NAMES]
+    set_threads(2)
+    expected = run_all(examples)
+    context = multiprocessing.get_context(start)
+    loader = torch.utils.data.DataLoader(
+        examples,
+        batch_size=len(examples),
+        collate_fn=run_all,
+        num_workers=1,
+        multiprocessing_context=context,
+        timeout=120,
+    )
+    assert_identical(next(iter(loader)), expected)
+
+
+@each_op
+def test_a_device_without_kernels_runs_the_reference_and_warns_once(name, use_kernels):
+    call = calls.example(name)
+    expected = call.run()
+    use_kernels("cpu", None)
+    backends.warn_of_reference.cache_clear()
+    with pytest.warns(UserWarning, match="no kernels for cpu") as caught:
+        results = call.run(), call.run(*with_gradients(call.tensors))
+    assert len(caught) == 1
+    assert_identical(results, (expected, expected))
+
+
+@pytest.mark.filterwarnings("ignore:fastdet runs")
+def test_a_device_without_kernels_has_gradients(use_kernels):
+    call = calls.example("box_iou")
+    boxes = with_gradients(call.tensors)
+    expected = torch.autograd.grad(call.run(*boxes).sum(), boxes)
+    use_kernels("cpu", None)
+    torch.testing.assert_close(torch.autograd.grad(call.run(*boxes).sum(), boxes), expected)

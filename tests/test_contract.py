@@ -1,0 +1,109 @@
+"""Bad input gets an error that names it, from the ops and from their references."""
+
+import inspect
+import math
+import re
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import fastdet
+from tests import calls
+
+Z = torch.zeros  # the examples have 2 images, 189 anchors, 3 classes and 5 boxes
+
+BAD_ARGUMENTS = {
+    "simota_assign": [
+        ({"anchors": Z(100, 3)}, "pred_boxes has 189 anchors but anchors has 100; build anchor_grid"),
+        ({"anchors": Z(189, 2)}, "anchors has shape [189, 2] but must be [A, 3]"),
+        ({"pred_boxes": Z(2, 189, 5)}, "pred_boxes has shape [2, 189, 5] but must be [B, A, 4]"),
+        ({"pred_cls": Z(2, 3, 189)}, "the classes come last"),
+        ({"pred_obj": Z(2, 189, 2)}, "pred_obj has shape [2, 189, 2] but must be [2, 189]"),
+        ({"gt_boxes": Z(3, 5, 4)}, "gt_boxes has shape [3, 5, 4] but must be [2, 5, 4]"),
+        ({"gt_boxes": Z(5, 4)}, "the same images as pred_boxes"),
+        ({"gt_labels": Z(2, 4)}, "one label for each of gt_boxes"),
+        ({"gt_labels": Z(2, 5).bool()}, "gt_labels has dtype torch.bool"),
+        ({"gt_centers": Z(2, 5, 4)}, "gt_centers has shape [2, 5, 4] but must be [2, 5, 2]"),
+        ({"anchors": Z(189, 3, device="meta")}, "anchors is on meta but pred_boxes is on cpu"),
+        ({"gt_boxes": [Z(5, 4)] * 2}, "gt_boxes is a list but gt_labels is a Tensor"),
+        ({"gt_boxes": [Z(5, 4)], "gt_labels": [Z(5)]}, "gt_boxes lists 1 images"),
+        ({"gt_boxes": [Z(5, 4), Z(2, 4)], "gt_labels": [Z(2), Z(5)]}, "gt_labels[0] has shape [2] but must be [5]"),
+        ({"gt_boxes": [Z(1, 4), [[0, 0, 1, 1]]], "gt_labels": [Z(1)] * 2}, "gt_boxes[1] is a list"),
+        ({"candidates": "box"}, "candidates is 'box'; use one of 'box_or_center', 'center'"),
+        ({"box_format": "yxyx"}, "box_format is 'yxyx'"),
+        ({"topk": 0}, "topk is 0"),
+        ({"center_radius": 0.0}, "center_radius is 0.0"),
+        ({"center_radius": math.nan}, "center_radius is nan"),
+        ({"iou_weight": -1.0}, "iou_weight is -1.0"),
+        ({"cls_weight": math.inf}, "cls_weight is inf"),
+        ({"pred_cls": Z(1).expand(2, 189, 2**31)}, "the limit is 1073741824"),
+    ],
+    "box_iou": [
+        ({"boxes1": Z(4)}, "boxes1 has shape [4] but must be [..., N, 4]"),
+        ({"boxes2": Z(7, 5)}, "boxes2 has shape [7, 5]"),
+        ({"boxes2": Z(3, 7, 4)}, "their batch dimensions must be equal or 1"),
+        ({"boxes2": Z(7, 4, dtype=torch.complex64)}, "boxes2 has dtype torch.complex64"),
+        ({"boxes2": Z(7, 4, device="meta")}, "move them to one device"),
+        ({"aligned": True}, "boxes1 has 5 boxes but boxes2 has 189"),
+        ({"kind": "siou"}, "kind is 'siou'"),
+    ],
+    "candidate_masks": [
+        ({"gt_boxes": Z(2, 5, 5)}, "gt_boxes has shape [2, 5, 5]"),
+        ({"anchors": Z(1, 189, 3)}, "anchors has shape [1, 189, 3]"),
+        ({"center_radius": -1.0}, "center_radius is -1.0"),
+    ],
+    "dynamic_k_match": [
+        ({"cost": Z(5)}, "cost has shape [5]"),
+        ({"iou": Z(2, 189, 5)}, "iou has shape [2, 189, 5] but must be [2, 5, 189]"),
+        ({"preferred": Z(2, 5, 189)}, "must be torch.bool"),
+        ({"preferred": Z(5, 189).bool()}, "preferred has shape [5, 189]"),
+        ({"topk": -3}, "topk is -3"),
+    ],
+}
+
+
+@pytest.mark.parametrize("module", [fastdet, fastdet.reference], ids=["op", "reference"])
+@pytest.mark.parametrize(
+    ("name", "change", "message"), [(name, *case) for name, cases in BAD_ARGUMENTS.items() for case in cases]
+)
+def test_the_error_names_the_cause(module, name, change, message):
+    op = getattr(module, name)
+    arguments = inspect.signature(op).bind_partial(*calls.example(name).tensors).arguments
+    with pytest.raises(ValueError, match=re.escape(message)):
+        op(**arguments | change)
+
+
+@pytest.mark.parametrize("name", calls.NAMES)
+@given(data=st.data())
+def test_any_shape_is_refused_or_handled_as_the_reference_does(backend, name, data):
+    # Under AddressSanitizer this also shows that no accepted shape is read out of bounds.
+    call = calls.example(name, size=16)
+    tensors = list(call.tensors)
+    victim = data.draw(st.integers(0, len(tensors) - 1))
+    shape = list(tensors[victim].shape)
+    axis, size = data.draw(st.integers(0, len(shape))), data.draw(st.integers(0, 6))
+    shape[axis : axis + data.draw(st.integers(0, 1))] = data.draw(st.sampled_from([[size], []]))
+    tensors[victim] = tensors[victim].new_ones(shape)
+    if name == "simota_assign":
+        tensors[-1] = torch.zeros_like(tensors[-1]) - int(tensors[1].numel() == 0)  # valid for any class count
+    try:
+        expected = call.run(*tensors, module=fastdet.reference)
+    except ValueError as error:
+        with pytest.raises(ValueError, match=re.escape(str(error))):
+            backend(call.run, *tensors)
+    else:
+        torch.testing.assert_close(backend(call.run, *tensors), expected)
+
+
+def test_the_registered_ops_check_too():
+    with pytest.raises(ValueError, match="upstream has shape"):
+        torch.ops.fastdet.box_iou_backward(Z(2, 2), Z(3, 4), Z(5, 4), "iou", False, "xyxy", True)
+
+
+def test_freed_storage_is_refused():
+    boxes = Z(3, 4)
+    boxes.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="storage has been freed"):
+        fastdet.box_iou(boxes, Z(2, 4))

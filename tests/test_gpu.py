@@ -1,0 +1,81 @@
+"""What only a real GPU can show."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import fastdet
+from fastdet import scenes
+from tests import calls
+from tests.inputs import assert_identical
+
+pytestmark = pytest.mark.skipif(
+    not (torch.cuda.is_available() and "cuda" in fastdet.active_backends()), reason="needs a GPU, and a build with nvcc"
+)
+each_op = pytest.mark.parametrize("name", calls.NAMES)
+
+
+@each_op
+def test_a_side_stream_orders_the_kernels(name):
+    call = calls.example(name, device="cuda")
+    expected, inputs = call.run(), [torch.zeros_like(tensor) for tensor in call.tensors]
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(200_000_000)  # a kernel on any other stream would see the zeros
+        torch._foreach_copy_(inputs, call.tensors)
+        result = call.run(*inputs)
+    torch.cuda.synchronize()
+    assert_identical(result, expected)
+
+
+@each_op
+def test_a_graph_replays_on_new_inputs(name):
+    call = calls.example(name, device="cuda")
+    call.run()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        result = call.run()
+    for seed in 1, 2:
+        fresh = calls.example(name, device="cuda", seed=seed)
+        torch._foreach_copy_(call.tensors, fresh.tensors)
+        graph.replay()
+        assert_identical(result, fresh.run())
+
+
+@each_op
+def test_nothing_waits_for_the_device(name):
+    call = calls.example(name, device="cuda")
+    call.run()  # loading a kernel for the first time may wait
+    torch.cuda._sleep(2_000_000_000)
+    (busy := torch.cuda.Event()).record()
+    call.run()
+    assert not busy.query()
+    torch.cuda.synchronize()
+
+
+def test_simota_makes_three_launches():
+    scene = scenes.generate(images=2).to("cuda")
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        fastdet.simota_assign(*scene)
+        torch.cuda.synchronize()
+    assert sum(event.device_type == torch.autograd.DeviceType.CUDA for event in profile.events()) == 3
+
+
+@each_op
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_another_device_than_the_current_one(name):
+    result = calls.example(name, device="cuda:1").run()
+    assert torch.cuda.current_device() == 0
+    torch.testing.assert_close(result, calls.example(name, device="cuda:0").run(), check_device=False)
+
+
+def test_a_bad_label_is_a_device_side_assert_that_names_it():
+    code = """if True:
+        import fastdet, fastdet.scenes, torch
+        scene = fastdet.scenes.generate(images=1, size=32, classes=3, boxes=1).to("cuda")
+        fastdet.simota_assign(*scene._replace(gt_labels=scene.gt_labels * 0 + 7))
+        torch.cuda.synchronize()"""
+    run = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert "device-side assert" in run.stderr
+    assert "gt_labels holds 7 (image 0, box 0) but pred_cls has 3 classes" in run.stdout
