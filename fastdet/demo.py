@@ -11,8 +11,7 @@ from pathlib import Path
 import torch
 
 import fastdet
-from fastdet import scenes
-from fastdet.backends import extension
+from fastdet import _C, scenes
 from fastdet.reference.near_ties import unexplained_anchors
 
 
@@ -59,7 +58,7 @@ def main(argv: list[str] | None = None) -> None:
     devices = ["cpu", "cuda"] if torch.cuda.is_available() and "cuda" in backends else ["cpu"]
     gpu = torch.cuda.get_device_name() if "cuda" in devices else "no GPU"
     *batch, anchors, classes = scene.pred_cls.shape
-    print(f"built for: {extension.built_for}")
+    print(f"built for: {_C.built_for}")
     print(f"running on: {backends['cpu']} with {torch.get_num_threads()} threads; {gpu}")
     boxes = int((scene.gt_labels >= 0).sum())
     sizes = f"{batch[0] if batch else 1} images, {anchors} anchors, {classes} classes, {boxes} boxes"

@@ -1,5 +1,5 @@
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -127,8 +127,10 @@ def check(problem: Problem) -> None:
 
 def positive_slots(problem: Problem) -> int:
     """No image can have more positives than this."""
-    slots: int = torch.sym_min(problem.anchors.shape[0], problem.topk * problem.gt_boxes.shape[-2])
-    return slots
+    anchors, picks = problem.anchors.shape[0], problem.topk * problem.gt_boxes.shape[-2]
+    if type(anchors) is type(picks) is int:
+        return min(anchors, picks)
+    return cast(int, torch.sym_min(anchors, picks))  # min would make torch.compile guard on which is less
 
 
 def empty_assignment(problem: Problem) -> Assignment:

@@ -33,7 +33,7 @@ def simota_assign(
     truth = contract.pad_ground_truth(pred_boxes, gt_boxes, gt_labels, gt_centers)
     radius = contract.radius_or_default(center_radius, candidates)
     options = box_format, from_logits, candidates, radius, topk, iou_weight, cls_weight
-    return solve(Problem(pred_boxes, pred_cls, pred_obj, anchors, *truth, *options))
+    return solve(Problem._make((pred_boxes, pred_cls, pred_obj, anchors, *truth, *options)))
 
 
 @torch.no_grad()

@@ -1,0 +1,81 @@
+"""Times contenders side by side, and ends the run with a table of ratios."""
+
+import collections
+import statistics
+
+import pytest
+import torch
+
+import fastdet
+
+OURS = "fastdet"
+RESULTS = collections.defaultdict(lambda: collections.defaultdict(dict))  # table -> row -> column -> seconds
+TARGETS = {}
+NOTES = []
+
+
+@pytest.fixture(autouse=True)
+def _equal_threads(pytestconfig):
+    torch.manual_seed(0)
+    torch.set_num_threads(pytestconfig.getoption("threads"))
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def device(request):
+    if request.param == "cuda" and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    return request.param
+
+
+@pytest.fixture
+def race(benchmark):
+    """`race(table, row, contender, run)` times `run`; fastdet is to be `target` times as fast as it."""
+
+    def race(table, row, contender, run, *, device="cpu", target=None):
+        def finished():
+            run()
+            torch.cuda.synchronize()
+
+        table = f"{table}, {device}"
+        benchmark.group = f"{table}: {row}"
+        benchmark(finished if device == "cuda" else run)
+        RESULTS[table][row][contender] = statistics.median(benchmark.stats.stats.data)
+        TARGETS[table, row, contender] = target
+
+    return race
+
+
+@pytest.fixture
+def note():
+    """Adds a line below the tables."""
+    return NOTES.append
+
+
+def duration(seconds):
+    value, unit = (seconds * 1e6, "µs") if seconds < 1e-3 else (seconds * 1e3, "ms")
+    return f"{value:,.{0 if value >= 100 else 1 if value >= 10 else 2}f} {unit}"
+
+
+def cell(table, row, contender):
+    times = RESULTS[table][row]
+    if contender not in times:
+        return ""
+    if contender.startswith(OURS) or OURS not in times:
+        return duration(times[contender])
+    ratio, target = times[contender] / times[OURS], TARGETS[table, row, contender]
+    verdict = f", MISSES {target}x" if target and ratio < target else ""
+    return f"{duration(times[contender])} ({ratio:,.{0 if ratio >= 10 else 1}f}x{verdict})"
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    if not RESULTS and not NOTES:
+        return
+    write = terminalreporter.write_line
+    gpu = f", {torch.cuda.get_device_name()}" if torch.cuda.is_available() else ""
+    terminalreporter.section(f"medians: {fastdet.active_backends()['cpu']}, {config.getoption('threads')} threads{gpu}")
+    for table, rows in RESULTS.items():
+        columns = list(dict.fromkeys(contender for times in rows.values() for contender in times))
+        write(f"\n| {table} | {' | '.join(columns)} |\n|---|{'---:|' * len(columns)}")
+        for row in rows:
+            write(f"| {row} | {' | '.join(cell(table, row, column) for column in columns)} |")
+    write("\n" + "\n".join(NOTES))
