@@ -23,7 +23,7 @@ else()
   target_link_libraries(_C PRIVATE OpenMP::OpenMP_CXX)
 endif()
 
-file(GLOB cpu_kernels cpu/*.cpp)
+file(GLOB cpu_kernels CONFIGURE_DEPENDS cpu/*.cpp)
 list(FILTER cpu_kernels EXCLUDE REGEX "runtime\\.cpp$")
 
 function(add_instruction_set name)

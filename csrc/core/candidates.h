@@ -15,6 +15,8 @@ template <class T> struct Anchor {
 template <class T> struct AnchorHull {
   Box<T> points;
   T reach_x, reach_y;  // the largest
+
+  static FASTDET_INLINE AnchorHull empty() { return {nowhere<T>(), T(0), T(0)}; }
 };
 
 template <class T> struct Target {

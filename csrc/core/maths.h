@@ -49,6 +49,8 @@ template <class To, class From> FASTDET_INLINE To bit_cast(From from) {
   return to;
 }
 
+FASTDET_INLINE float bits_as_number(float x) { return float(bit_cast<int32_t>(x)); }
+
 FASTDET_INLINE constexpr int64_t divide_up(int64_t n, int64_t step) { return (n + step - 1) / step; }
 FASTDET_INLINE constexpr int64_t round_up(int64_t n, int64_t step) { return divide_up(n, step) * step; }
 

@@ -48,6 +48,8 @@ template <class T> FASTDET_INLINE T pair_iou(const Box<T>& truth, const Box<T>& 
 template <class T> struct PredictionHull {
   Box<T> box;
   T min_area, max_area;
+
+  static FASTDET_INLINE PredictionHull empty() { return {nowhere<T>(), T(kInfinity), T(0)}; }
 };
 
 template <class T> FASTDET_INLINE PredictionHull<T> hull_of(const Box<T>& prediction) {
@@ -89,26 +91,29 @@ struct Scoring {
   FASTDET_INLINE float lowest() const { return from_logits ? -kInfinity : 0; }
 
   template <class T> FASTDET_INLINE T objectness(T obj) const {
-    if (!has_objectness) return T(1);
-    return from_logits ? T(1) / (T(1) + exp(-obj)) : clamp_probability(obj);
+    return has_objectness ? times_probability(T(1), obj) : T(1);
   }
 
   // 1 - p: either 0 or at least 2^-24.
   template <class T> FASTDET_INLINE T complement(T cls, T objectness) const {
-    const T product = from_logits ? objectness / (T(1) + exp(-cls)) : objectness * clamp_probability(cls);
+    const T product = times_probability(objectness, cls);
     return T(1) - (has_objectness ? sqrt(product) : product);
   }
 
   // -log p, taken factor by factor: p itself underflows long before the cap.
   template <class T> FASTDET_INLINE T hit_loss(T cls, T obj) const {
-    T loss = surprise(cls);
-    if (has_objectness) loss = (loss + surprise(obj)) * T(0.5f);
-    return at_most(loss, T(100));
+    T loss;
+    if (from_logits) {
+      loss = at_least(-cls, T(0)) + (has_objectness ? at_least(-obj, T(0)) : T(0)) +
+             log((T(1) + exp(-abs(cls))) * (has_objectness ? T(1) + exp(-abs(obj)) : T(1)));
+    } else {
+      loss = -log(clamp_probability(cls)) - (has_objectness ? log(clamp_probability(obj)) : T(0));
+    }
+    return at_most(has_objectness ? loss * T(0.5f) : loss, T(100));
   }
 
-  template <class T> FASTDET_INLINE T surprise(T score) const {
-    if (!from_logits) return -log(clamp_probability(score));
-    return at_least(-score, T(0)) + log(T(1) + exp(-abs(score)));
+  template <class T> FASTDET_INLINE T times_probability(T factor, T score) const {
+    return from_logits ? factor / (T(1) + exp(-score)) : factor * clamp_probability(score);
   }
 };
 
@@ -142,6 +147,10 @@ template <class T> struct ClassFold {
   }
 };
 
+template <class T> FASTDET_INLINE ClassFold<T> merge(const ClassFold<T>& a, const ClassFold<T>& b) {
+  return {a.miss_sum + b.miss_sum, max(a.best_score, b.best_score), min(a.least_complement, b.least_complement)};
+}
+
 // ---- Cost
 
 // Stands for a miss sum that has not been worked out; PairCost::total then gives a lower bound.
@@ -151,9 +160,11 @@ template <class T> FASTDET_INLINE T iou_cost(const Simota& op, T iou) {
   return T(-op.iou_weight) * log(iou + T(1e-8f));
 }
 
-// Below iou_cost for every IoU up to `bound`, though log is not quite monotonic in float32.
+// Below iou_cost for every IoU up to `bound`, without a log: a float's bits, read as an integer,
+// are at most 0.0861 under its log2.
 template <class T> FASTDET_INLINE T least_iou_cost(const Simota& op, T bound) {
-  return iou_cost(op, bound * T(1.0001f) + T(1e-12f));
+  constexpr float kLog2 = 0.6931472f;
+  return T(op.iou_weight) * (T((127 - 0.087f) * kLog2) - bits_as_number(bound + T(1e-8f)) * T(0x1p-23f * kLog2));
 }
 
 template <class T> struct PairCost {
@@ -174,8 +185,15 @@ template <class T> FASTDET_INLINE PairCost<T> pair_cost(const Simota& op, T cls,
           iou_cost(op, iou)};
 }
 
-// Below the anchor's weighted class cost for every label.
-template <class T> FASTDET_INLINE T least_class_cost(const Simota& op, const ClassFold<T>& fold, T obj) {
+// Below the anchor's weighted class cost for every label, by its objectness alone.
+template <class T> FASTDET_INLINE T least_class_cost(const Simota& op, T obj) {
+  if (!op.pred_obj.data) return T(0);
+  const T surprise = op.from_logits ? at_least(-obj, T(0)) : (T(1) - clamp_probability(obj)) * T(0.99f);
+  return T(op.cls_weight) * at_most(surprise * T(0.5f), T(100));
+}
+
+// The same, but far tighter.
+template <class T> FASTDET_INLINE T least_class_cost(const Simota& op, T obj, const ClassFold<T>& fold) {
   const T margin(1e-4f);
   const PairCost<T> best{scoring_of(op).hit_loss(fold.best_score, obj) - margin,
                          capped_log_loss(fold.least_complement) + margin, T(0)};

@@ -71,16 +71,26 @@ template <class Use> FASTDET_INLINE void with_data(const Tensor& t, Use use) {
   }
 }
 
+FASTDET_INLINE int bytes_of(DType dtype) { return 0x112488224 >> 4 * int(dtype) & 15; }  // a digit each, from the right
+
+// The addresses are worked out before the branch on dtype, or a CUDA kernel would keep a set for each.
+template <class Real, int N>
+FASTDET_INLINE void read_run(const Tensor& t, int64_t offset, int64_t stride, Real (&values)[N]) {
+  const char* first = static_cast<const char*>(t.data) + offset * bytes_of(t.dtype);
+  const int64_t step = stride * bytes_of(t.dtype);
+  with_data(t, [&](auto* type) {
+    for (int i = 0; i < N; ++i) values[i] = Real(*reinterpret_cast<decltype(type)>(first + i * step));
+  });
+}
+
 template <class Real> FASTDET_INLINE Real element(const Tensor& t, int64_t i, int64_t j, int64_t k) {
-  Real value = 0;
-  with_data(t, [&](auto* data) { value = Real(data[offset_of(t, i, j, k)]); });
-  return value;
+  Real value[1] = {};
+  read_run(t, offset_of(t, i, j, k), 0, value);
+  return value[0];
 }
 
 template <class Real, int N> FASTDET_INLINE void read_row(const Tensor& t, int64_t i, int64_t j, Real (&row)[N]) {
-  with_data(t, [&](auto* data) {
-    for (int k = 0; k < N; ++k) row[k] = Real(data[offset_of(t, i, j, k)]);
-  });
+  read_run(t, offset_of(t, i, j, 0), t.stride[2], row);
 }
 
 }  // namespace fastdet

@@ -21,18 +21,18 @@ void AnchorTable::fill(const Tensor& from, float center_radius) const {
 
   const float *x = stored.column(0), *y = stored.column(1), *stride_x = stored.column(2),
               *stride_y = stored.column(one_stride ? 2 : 3);
-  for (int64_t tile = 0; tile < tiles; ++tile) {
-    AnchorHull<Floats> lanes{nowhere<Floats>(), Floats(0), Floats(0)};
-    for (int64_t i = tile * kTile; i < (tile + 1) * kTile; i += kLanes) {
-      const Anchor<Floats> batch =
-          make_anchor(load(x + i), load(y + i), load(stride_x + i), load(stride_y + i), center_radius);
-      anchors.set(i, batch);
-      lanes = merge(lanes, hull_of(batch));
-    }
-    hulls.set(tile,
-              AnchorHull<float>{hull_of_lanes(lanes.points), reduce_max(lanes.reach_x), reduce_max(lanes.reach_y)});
+  const Columns<Anchor> to = anchors;
+  for (int64_t group = 0; group < hulls.group_count; ++group) {
+    hulls.set_group(group, [&](int64_t tile) {
+      auto lanes = AnchorHull<Floats>::empty();
+      for (int64_t i = tile * kTile; i < (tile + 1) * kTile; i += kLanes) {
+        const auto batch = make_anchor(load(x + i), load(y + i), load(stride_x + i), load(stride_y + i), center_radius);
+        to.set(i, batch);
+        lanes = merge(lanes, hull_of(batch));
+      }
+      return merge_lanes(lanes);
+    });
   }
-  for (int64_t tile = tiles; tile < hulls.pitch; ++tile) hulls.set(tile, AnchorHull<float>{nowhere<float>(), 0, 0});
 }
 
 namespace {
@@ -50,12 +50,9 @@ FASTDET_INLINE void store_bools(uint32_t bits, int64_t count, bool* to) {
 // `test` takes a batch of anchors or of hulls.
 template <class Test> FASTDET_INLINE void write_mask(const AnchorTable& table, Test test, bool* row) {
   memset(row, 0, table.count);
-  for (int64_t first = 0; first < table.tiles; first += kTile) {
-    for_each_bit(table.hull_bits(first, test), [&](int bit) {
-      const int64_t tile = first + bit;
-      store_bools(table.anchor_bits(tile, test), table.count - tile * kTile, row + tile * kTile);
-    });
-  }
+  table.hulls.for_each_tile(test, [&](int64_t tile) {
+    store_bools(table.anchor_bits(tile, test), table.count - tile * kTile, row + tile * kTile);
+  });
 }
 
 }  // namespace

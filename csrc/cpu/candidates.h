@@ -1,19 +1,18 @@
-// The anchors as the CPU kernels read them: in columns, with a hull for each tile.
+// The anchors as the CPU kernels read them: in columns, with their hulls.
 #pragma once
 
-#include "core/workspace.h"
-#include "cpu/simd.h"
+#include "cpu/hulls.h"
 
 namespace fastdet::FASTDET_ISA {
 
 struct AnchorTable {
   int64_t count, tiles;
-  Columns<Anchor> anchors;    // padded with no_anchor()
-  Columns<AnchorHull> hulls;  // padded with hulls that match nothing
+  Columns<Anchor> anchors;  // padded with no_anchor()
+  Hulls<AnchorHull> hulls;
 
   static FASTDET_INLINE AnchorTable take(Workspace& workspace, int64_t count) {
-    const int64_t tiles = divide_up(count, kTile);
-    return {count, tiles, Columns<Anchor>::take(workspace, count), Columns<AnchorHull>::take(workspace, tiles)};
+    return {count, divide_up(count, kTile), Columns<Anchor>::take(workspace, count),
+            Hulls<AnchorHull>::take(workspace, count)};
   }
 
   void fill(const Tensor& from, float center_radius) const;
@@ -21,11 +20,6 @@ struct AnchorTable {
   // `test` takes a batch of anchors.
   template <class Test> FASTDET_INLINE uint32_t anchor_bits(int64_t tile, Test test) const {
     return tile_bits([&](int i) { return test(anchors.batch(tile * kTile + i)); });
-  }
-
-  // For the 32 tiles from `first`; `test` takes a batch of hulls.
-  template <class Test> FASTDET_INLINE uint32_t hull_bits(int64_t first, Test test) const {
-    return tile_bits([&](int i) { return test(hulls.batch(first + i)); });
   }
 };
 

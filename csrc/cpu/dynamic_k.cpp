@@ -107,7 +107,10 @@ template <class Real> void match(const Context& context, const DynamicK& op) {
     const int64_t image = task / chunks, begin = task % chunks * kChunk, end = min(anchors, begin + kChunk);
     const int32_t* claim = claims + image * pitch;
     write_background(op.matches, image * anchors + begin, end - begin);
-    for_each_claimed(claim, begin, end, [&](int64_t anchor) { write_claim<Real>(op, image, anchor, claim[anchor]); });
+    for (int64_t first = begin; first < end; first += kTile) {
+      for_each_bit(~claim_bits(claim + first, kUnclaimed),
+                   [&](int i) { write_claim<Real>(op, image, first + i, claim[first + i]); });
+    }
   });
 }
 

@@ -56,6 +56,7 @@ void load_run(const Tensor& from, int64_t offset, int64_t stride, int64_t count,
 }
 
 void gather(const Tensor& from, int64_t offset, int64_t stride, const int32_t* index, int count, float* to) {
+  if (!from.data) return void(memset(to, 0, round_up(count, kLanes) * sizeof(float)));
   fill_last_batch(to, count, 0.0f);
   with_data(from, [=](auto* data) {
     for (int i = 0; i < count; ++i) convert<1>(data + offset + index[i] * stride, to + i);

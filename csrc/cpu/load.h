@@ -25,7 +25,16 @@ FASTDET_INLINE const Real* view_run(const Tensor& from, int64_t offset, int64_t 
   return scratch;
 }
 
-// to[i] = from[offset + index[i] * stride], padded with 0 up to a whole batch.
+// Starts to fetch the first few cache lines of a row.
+FASTDET_INLINE void prefetch_run(const Tensor& from, int64_t offset) {
+  if (from.stride[2] != 1) return;
+  with_data(from, [&](auto* data) {
+    for (int64_t i = 0; i < min<int64_t>(from.size[2], 128); i += 64 / sizeof(*data))
+      __builtin_prefetch(data + offset + i);
+  });
+}
+
+// to[i] = from[offset + index[i] * stride], padded with 0 up to a whole batch. An absent tensor gives 0.
 void gather(const Tensor& from, int64_t offset, int64_t stride, const int32_t* index, int count, float* to);
 
 // to[i] = from[index[i]], padded with nowhere() up to a whole batch.

@@ -63,6 +63,9 @@ template <class Real> class BestRanks {
   // Pairs that cost more than this cannot enter.
   FASTDET_INLINE Real cost_limit(bool preferred) const { return Order::cost_limit(worst_, preferred); }
 
+  // Nor can those that cost just that, from this anchor on.
+  FASTDET_INLINE int32_t worst_index() const { return Order::index(worst_); }
+
   FASTDET_INLINE void offer(bool preferred, Real cost, int32_t anchor) {
     const Rank rank = Order::pack(preferred, cost, anchor);
     if (rank >= worst_) return;
@@ -98,15 +101,9 @@ FASTDET_INLINE void clear_claims(int32_t* claims, int64_t count) {
   fill_minus_one(claims, count);
 }
 
-// `claims` is padded to whole tiles, and `begin` starts one.
-template <class Visit>
-FASTDET_INLINE void for_each_claimed(const int32_t* claims, int64_t begin, int64_t end, Visit visit) {
-  for (int64_t first = begin; first < end; first += kTile) {
-    const auto is_claimed = [&](int i) {
-      return xsimd::batch_bool_cast<float>(load(claims + first + i) != Batch<int32_t>(kUnclaimed));
-    };
-    for_each_bit(tile_bits(is_claimed), [&](int i) { visit(first + i); });
-  }
+// Which of a tile's claims are `value`.
+FASTDET_INLINE uint32_t claim_bits(const int32_t* tile, int32_t value) {
+  return tile_bits([&](int i) { return xsimd::batch_bool_cast<float>(load(tile + i) == Batch<int32_t>(value)); });
 }
 
 FASTDET_INLINE void write_background(const Matches& out, int64_t first_row, int64_t count) {

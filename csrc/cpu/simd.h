@@ -7,6 +7,13 @@
 
 #include "core/candidates.h"
 
+namespace xsimd {
+// Here, so that the templates in core/ find it as they find xsimd's own functions.
+template <class Arch> FASTDET_INLINE batch<float, Arch> bits_as_number(const batch<float, Arch>& x) {
+  return to_float(bitwise_cast<int32_t>(x));
+}
+}  // namespace xsimd
+
 namespace fastdet::FASTDET_ISA {
 
 template <class Real> using Batch = xsimd::batch<Real>;
@@ -92,8 +99,27 @@ template <template <class> class Record, class Real, int Count> struct LocalColu
   FASTDET_INLINE Columns<Record, Real> view() { return {storage, Count}; }
 };
 
-FASTDET_INLINE Box<float> hull_of_lanes(const Box<Floats>& b) {
-  return {reduce_min(b.x1), reduce_min(b.y1), reduce_max(b.x2), reduce_max(b.y2)};
+// Lane i of the result is lane i ^ Distance. xsimd's swizzle takes four instructions on AVX2, the compiler's one.
+template <int Distance, size_t... I> FASTDET_INLINE Floats swap_lanes(const Floats& values, std::index_sequence<I...>) {
+#ifdef __clang__
+  return __builtin_shufflevector(values.data, values.data, (I ^ Distance)...);
+#else
+  typedef int32_t Indices __attribute__((vector_size(sizeof(Floats))));
+  return __builtin_shuffle(values.data, Indices{int32_t(I ^ Distance)...});
+#endif
+}
+
+// Folds a batch of records into one, by their own `merge`.
+template <int Distance = kLanes / 2, template <class> class Record>
+FASTDET_INLINE Record<float> merge_lanes(const Record<Floats>& lanes) {
+  if constexpr (Distance == 0) {
+    return make_record<Record>([&](size_t i) { return float(field(lanes, i).data[0]); });
+  } else {
+    return merge_lanes<Distance / 2>(merge(lanes, make_record<Record>([&](size_t i) {
+                                             return swap_lanes<Distance>(field(lanes, i),
+                                                                         std::make_index_sequence<kLanes>());
+                                           })));
+  }
 }
 
 }  // namespace fastdet::FASTDET_ISA

@@ -1,4 +1,4 @@
-// SimOTA in three passes: the pool and its hulls; each box's claims (simota_box.cpp); the results.
+// SimOTA in three passes: the pool and its hulls; each box's claims (simota_box.cpp); contests and results.
 #include "cpu/simota.h"
 
 #include "cpu/load.h"
@@ -14,9 +14,9 @@ Scene take_scene(Workspace& workspace, int64_t boxes, const AnchorTable& table) 
   scene.targets = Columns<Target>::take(workspace, boxes);
   scene.labels = workspace.take<int32_t>(boxes);
   scene.gt_index = workspace.take<int32_t>(boxes);
-  scene.usable = workspace.take<uint32_t>(table.tiles);
+  scene.usable = workspace.take<uint32_t>(table.hulls.group_count * kTile);
   scene.predictions = Columns<Box>::take(workspace, table.count);
-  scene.hulls = Columns<PredictionHull>::take(workspace, table.tiles);
+  scene.hulls = Hulls<PredictionHull>::take(workspace, table.count);
   scene.claims = workspace.take<int32_t>(table.tiles * kTile);
   return scene;
 }
@@ -35,83 +35,56 @@ void list_targets(const Simota& op, int64_t image, Scene& scene) {
 
 // ---- First pass
 
-template <CandidateRule Rule> uint32_t pool_bits(const AnchorTable& table, const Scene& scene, int64_t tile) {
-  const auto hull = splat(table.hulls.at(tile));
-  uint32_t pool = 0;
+// Leaves the pool in scene.usable.
+template <CandidateRule Rule> void mark_pool(const AnchorTable& table, const Scene& scene, int64_t group) {
+  const auto region = splat(table.hulls.groups.at(group));
+  uint32_t pool[kTile] = {}, open = ~0u;  // the tiles with anchors still to gain
   for (int32_t first = 0; first < scene.boxes; first += kTile) {
-    uint32_t near = tile_bits([&](int i) { return is_candidate(hull, scene.targets.batch(first + i), Rule); });
-    for (; near; near &= near - 1) {
-      const auto target = splat(scene.targets.at(first + __builtin_ctz(near)));
-      pool |= table.anchor_bits(tile, [&](const auto& anchors) { return is_candidate(anchors, target, Rule); });
-      if (pool == ~0u) return pool;
-    }
+    for_each_bit(tile_bits([&](int i) { return is_candidate(region, scene.targets.batch(first + i), Rule); }),
+                 [&](int box) {
+                   const auto target = splat(scene.targets.at(first + box));
+                   const auto test = [&](const auto& where) { return is_candidate(where, target, Rule); };
+                   for_each_bit(open & table.hulls.tile_bits_in(group, test), [&](int i) {
+                     pool[i] |= table.anchor_bits(group * kTile + i, test);
+                     open &= ~(uint32_t(pool[i] == ~0u) << i);
+                   });
+                 });
   }
-  return pool;
+  memcpy(scene.usable + group * kTile, pool, sizeof pool);
 }
 
-void prepare_tile(const Simota& op, const AnchorTable& table, const Scene& scene, int64_t tile) {
-  const int64_t first = tile * kTile;
-  const uint32_t pool = op.rule == CandidateRule::Center ? pool_bits<CandidateRule::Center>(table, scene, tile)
-                                                         : pool_bits<CandidateRule::BoxOrCenter>(table, scene, tile);
-  scene.usable[tile] = 0;
-  if (!pool) return scene.hulls.set(tile, hull_of(nowhere<float>()));
-
-  const Columns<Box> predictions{scene.predictions.data + first, scene.predictions.pitch};
-  const int count = int(min<int64_t>(kTile, table.count - first));
+PredictionHull<float> load_predictions(const Simota& op, const Scene& scene, int64_t tile) {
+  const Columns<Box> predictions{scene.predictions.data + tile * kTile, scene.predictions.pitch};
+  const int count = int(min<int64_t>(kTile, op.pred_boxes.size[1] - tile * kTile));
   for (int i = count / kLanes * kLanes; i < kTile; i += kLanes) predictions.set(i, nowhere<Floats>());
-  load_boxes(op.pred_boxes, scene.image, first, count, predictions);
-  auto lanes = hull_of(nowhere<Floats>());
+  load_boxes(op.pred_boxes, scene.image, tile * kTile, count, predictions);
+  const uint32_t pool = scene.usable[tile];
+  const BoxFormat format = op.format;
+  auto lanes = PredictionHull<Floats>::empty();
   scene.usable[tile] = tile_bits([&](int i) {
-    const Box<Floats> corners = to_corners(predictions.batch(i), op.format);
+    const Box<Floats> corners = to_corners(predictions.batch(i), format);
     const auto usable = mask_of(pool >> i) && is_finite(corners);
     const Box<Floats> box = select_box(usable, corners, nowhere<Floats>());
     predictions.set(i, box);
     lanes = merge(lanes, hull_of(box));
     return usable;
   });
-  scene.hulls.set(
-      tile, PredictionHull<float>{hull_of_lanes(lanes.box), reduce_min(lanes.min_area), reduce_max(lanes.max_area)});
+  return merge_lanes(lanes);
+}
+
+void prepare_group(const Simota& op, const AnchorTable& table, const Scene& scene, int64_t group) {
+  (op.rule == CandidateRule::Center ? mark_pool<CandidateRule::Center>
+                                    : mark_pool<CandidateRule::BoxOrCenter>)(table, scene, group);
+  scene.hulls.set_group(group, [&](int64_t tile) {
+    return scene.usable[tile] ? load_predictions(op, scene, tile) : PredictionHull<float>::empty();
+  });
 }
 
 // ---- Third pass
 
-// The best of the anchor's eligible boxes, among those that prefer it or among the others.
-template <bool Preferred>
-Ranking<float>::Rank best_box(const Simota& op, const AnchorTable& table, const Scene& scene, int64_t anchor) {
-  const auto point = splat(table.anchors.at(anchor));
-  const auto prediction = splat(scene.predictions.at(anchor));
-  const Floats obj(read_objectness(op, scene.image, anchor));
-  auto best = Ranking<float>::kNone;
-  int32_t rivals[2 * kTile], labels[2 * kTile];
-  int count = 0;
-  for (int32_t first = 0; first < scene.boxes; first += kTile) {
-    const uint32_t eligible = tile_bits([&](int i) {
-      const auto targets = scene.targets.batch(first + i);
-      if constexpr (Preferred) return is_preferred(point, targets, op.rule);
-      return is_eligible(point, targets, pair_iou(targets.box, prediction), op.rule);
-    });
-    for_each_bit(eligible, [&](int i) { labels[count] = scene.labels[first + i], rivals[count++] = first + i; });
-    if (count < kTile && first + kTile < scene.boxes) continue;
-
-    float cls[2 * kTile], cost[2 * kTile];
-    LocalColumns<Box, float, 2 * kTile> boxes;
-    gather(op.pred_cls, offset_of(op.pred_cls, scene.image, anchor, 0), op.pred_cls.stride[2], labels, count, cls);
-    gather(Columns<Box>{scene.targets.data, scene.targets.pitch}, rivals, count, boxes.view());
-    for (int i = 0; i < count; i += kLanes) {
-      pair_cost(op, load(cls + i), obj, pair_iou(boxes.view().batch(i), prediction))
-          .among_boxes(op)
-          .store_unaligned(cost + i);
-    }
-    for (int i = 0; i < count; ++i) best = min(best, Ranking<float>::pack(Preferred, cost[i], rivals[i]));
-    count = 0;
-  }
-  return best;
-}
-
-int32_t settle_contest(const Simota& op, const AnchorTable& table, const Scene& scene, int64_t anchor) {
-  const auto preferred = best_box<true>(op, table, scene, anchor);
-  return Ranking<float>::index(preferred != Ranking<float>::kNone ? preferred
-                                                                  : best_box<false>(op, table, scene, anchor));
+template <class Visit> FASTDET_INLINE void for_each_positive(const Scene& scene, int64_t tile, Visit visit) {
+  if (!scene.usable[tile]) return;
+  for_each_bit(~claim_bits(scene.claims + tile * kTile, kUnclaimed), [&](int i) { visit(tile * kTile + i); });
 }
 
 void write_results(const Simota& op, const AnchorTable& table, const Scene& scene, int64_t begin, int64_t end) {
@@ -119,20 +92,24 @@ void write_results(const Simota& op, const AnchorTable& table, const Scene& scen
   write_background(op.matches, first_row + begin, end - begin);
   fill_minus_one(op.labels + first_row + begin, end - begin);
   memset(op.boxes + 4 * (first_row + begin), 0, 4 * sizeof(float) * (end - begin));
-  for_each_claimed(scene.claims, begin, end, [&](int64_t anchor) {
-    const int32_t box =
-        scene.claims[anchor] == kContested ? settle_contest(op, table, scene, anchor) : scene.claims[anchor];
-    write_match(op.matches, first_row + anchor, scene.gt_index[box],
-                pair_iou(scene.targets.at(box).box, scene.predictions.at(anchor)));
-    op.labels[first_row + anchor] = scene.labels[box];
-    write_box(op.boxes + 4 * (first_row + anchor), read_box<float>(op.gt_boxes, scene.image, scene.gt_index[box]));
-  });
+  for (int64_t tile = begin / kTile; tile * kTile < end; ++tile) {
+    for_each_positive(scene, tile, [&](int64_t anchor) {
+      if (scene.claims[anchor] == kContested)
+        settle_contests(op, table, scene, tile, claim_bits(scene.claims + tile * kTile, kContested));
+      const int32_t box = scene.claims[anchor];
+      write_match(op.matches, first_row + anchor, scene.gt_index[box],
+                  pair_iou(scene.targets.at(box).box, scene.predictions.at(anchor)));
+      op.labels[first_row + anchor] = scene.labels[box];
+      write_box(op.boxes + 4 * (first_row + anchor), read_box<float>(op.gt_boxes, scene.image, scene.gt_index[box]));
+    });
+  }
 }
 
 void list_positives(const Simota& op, const AnchorTable& table, const Scene& scene) {
   int64_t* list = op.positive_index + scene.image * op.positive_slots;
   int64_t count = 0;
-  for_each_claimed(scene.claims, 0, table.count, [&](int64_t anchor) { list[count++] = anchor; });
+  for (int64_t tile = 0; tile < table.tiles; ++tile)
+    for_each_positive(scene, tile, [&](int64_t anchor) { list[count++] = anchor; });
   fill_minus_one(list + count, op.positive_slots - count);
   op.num_positives[scene.image] = count;
 }
@@ -143,10 +120,7 @@ void assign_image(const Simota& op, const AnchorTable& table, int64_t image, Sce
                   int threads) {
   list_targets(op, image, scene);
   clear_claims(scene.claims, table.tiles * kTile);
-  for (int64_t tile = table.tiles; tile < scene.hulls.pitch; ++tile) scene.hulls.set(tile, hull_of(nowhere<float>()));
-  parallel_ranges(threads, table.tiles, kTilesPerTask, [&](int64_t begin, int64_t end, int) {
-    for (int64_t tile = begin; tile < end; ++tile) prepare_tile(op, table, scene, tile);
-  });
+  parallel_for(threads, table.hulls.group_count, [&](int64_t group, int) { prepare_group(op, table, scene, group); });
   parallel_ranges(threads, scene.boxes, kBoxesPerTask, [&](int64_t begin, int64_t end, int worker) {
     for (int64_t box = begin; box < end; ++box) matchers[worker].match(scene, int32_t(box));
   });

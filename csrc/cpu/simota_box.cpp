@@ -9,7 +9,7 @@ struct BoxMatcher::Shortlist {
   static constexpr int kCapacity = 4 * kTile;
 
   int size = 0;
-  int32_t anchor[kCapacity];
+  int32_t anchor[kCapacity] = {};
   float iou[kCapacity];
 
   FASTDET_INLINE bool has_room_for_tile() const { return size + kTile <= kCapacity; }
@@ -49,19 +49,13 @@ BoxMatcher::BoxMatcher(Workspace& workspace, const Simota& op, const AnchorTable
       table_(&table),
       highest_(workspace, op.topk),
       best_(workspace, op.topk),
-      iou_bounds_(workspace.take<float>(table.hulls.pitch)),
-      cached_image_(-1),
-      miss_sums_(workspace.take<float>(table.tiles * kTile)),
-      least_class_costs_(workspace.take<float>(table.tiles * kTile)) {}
+      classes_(workspace, op),
+      iou_bounds_(workspace.take<float>(table.hulls.group_count * kTile)) {}
 
 void BoxMatcher::match(const Scene& scene, int32_t box) {
   scene_ = &scene;
   truth_ = {scene.targets.at(box), scene.labels[box]};
-  if (cached_image_ != scene.image) {
-    cached_image_ = scene.image;
-    for (int64_t i = 0; i < table_->tiles * kTile; i += kLanes) Floats(kUnknownSum).store_unaligned(miss_sums_ + i);
-    memset(least_class_costs_, 0, table_->tiles * kTile * sizeof(float));
-  }
+  classes_.switch_to(scene.image);
   Shortlist list;
   int64_t next_tile = list_preferred(0, list);
   best_.reset(find_k(list));
@@ -80,40 +74,41 @@ int64_t BoxMatcher::list_preferred(int64_t first_tile, Shortlist& list) const {
   const auto test = [&, rule = op_->rule](const auto& where) { return is_preferred(where, target, rule); };
   const AnchorTable table = *table_;
   int64_t next_tile = table.tiles;
-  for (int64_t group = first_tile / kTile * kTile; group < next_tile; group += kTile) {
-    uint32_t near = table.hull_bits(group, test) & ~low_bits(max<int64_t>(first_tile - group, 0));
-    for (; near; near &= near - 1) {
-      const int64_t tile = group + __builtin_ctz(near);
-      if (!list.has_room_for_tile()) {
-        next_tile = tile;
-        break;
-      }
-      list.add(tile, table.anchor_bits(tile, test) & scene_->usable[tile]);
-    }
-  }
+  table.hulls.for_each_tile(test, [&](int64_t tile) {
+    if (tile < first_tile) return;
+    if (!list.has_room_for_tile()) return void(next_tile = min(next_tile, tile));
+    list.add(tile, table.anchor_bits(tile, test) & scene_->usable[tile]);
+  });
   list.measure(*scene_, truth_.target.box);
   return next_tile;
 }
 
 int32_t BoxMatcher::find_k(const Shortlist& preferred) {
   const auto truth = splat(truth_.target.box);
-  const Columns<PredictionHull> hulls = scene_->hulls;
+  const Hulls<PredictionHull> hulls = scene_->hulls;
   const Columns<Box> predictions = scene_->predictions;
-  float* const bounds = iou_bounds_;
-  Floats highest_lanes(0);
-  for (int64_t i = 0; i < hulls.pitch; i += kLanes) {
-    const Floats bound = iou_bound(truth, hulls.batch(i));
-    bound.store_unaligned(bounds + i);
-    highest_lanes = max(highest_lanes, bound);
-  }
-  const float highest_bound = reduce_max(highest_lanes);
-  uint32_t found = 0;
-  for (best_tile_ = 0; !(found = bits_of(load(bounds + best_tile_) == Floats(highest_bound)));) best_tile_ += kLanes;
-  best_tile_ += __builtin_ctz(found);
-  if (highest_bound * op_->topk < 1.9f) return 1;
-
   // The preferred anchors give a floor that spares most tiles.
   highest_.reset(op_->topk, reached_by(preferred.iou, preferred.size, op_->topk, 0, 1));
+  const auto may_be_higher = [&](const auto& hull) { return iou_bound(truth, hull) > Floats(highest_.floor()); };
+
+  float* const bounds = iou_bounds_;
+  float highest_bound = highest_.floor();
+  int64_t best_group = -1;
+  hulls.for_each_group(may_be_higher, [&](int64_t group) {
+    Floats lanes(0);
+    for (int64_t i = group * kTile; i < (group + 1) * kTile; i += kLanes) {
+      const Floats bound = iou_bound(truth, hulls.tiles.batch(i));
+      bound.store_unaligned(bounds + i);
+      lanes = max(lanes, bound);
+    }
+    const float bound = reduce_max(lanes);
+    best_group = bound > highest_bound ? group : best_group, highest_bound = max(highest_bound, bound);
+  });
+  best_tile_ = best_group < 0 ? -1 : best_group * kTile + __builtin_ctz(tile_bits([&](int i) {
+                                       return load(bounds + best_group * kTile + i) == Floats(highest_bound);
+                                     }));
+  if (highest_bound * op_->topk < 1.9f) return 1;
+
   const auto scan = [&](int64_t tile) {
     if (bounds[tile] <= highest_.floor()) return;
     const Floats floor(highest_.floor());
@@ -125,13 +120,13 @@ int32_t BoxMatcher::find_k(const Shortlist& preferred) {
     });
     highest_.push(higher, ious);
   };
-  scan(best_tile_);
-  for (int64_t group = 0; group < table_->tiles; group += kTile) {
+  if (best_tile_ >= 0) scan(best_tile_);
+  hulls.for_each_group(may_be_higher, [&](int64_t group) {
     const Floats floor(highest_.floor());
-    for_each_bit(tile_bits([&](int i) { return load(bounds + group + i) > floor; }), [&](int i) {
-      if (group + i != best_tile_) scan(group + i);
+    for_each_bit(tile_bits([&](int i) { return load(bounds + group * kTile + i) > floor; }), [&](int i) {
+      if (group * kTile + i != best_tile_) scan(group * kTile + i);
     });
-  }
+  });
   return dynamic_k(highest_.sum());
 }
 
@@ -139,41 +134,46 @@ int32_t BoxMatcher::find_k(const Shortlist& preferred) {
 void BoxMatcher::borrow(Shortlist& list) {
   const Simota& op = *op_;
   const auto target = splat(truth_.target);
+  const float* const least_class_costs = classes_.least_costs();
   const auto flush = [&] {
     list.measure(*scene_, truth_.target.box);
     rank(list, false);
   };
   const auto scan = [&](int64_t tile, float least_overlap_cost) {
     const Floats limit(best_.cost_limit(false));
-    const float* least = least_class_costs_ + tile * kTile;
+    const float* least = least_class_costs + tile * kTile;
     uint32_t bits =
         scene_->usable[tile] & tile_bits([&](int i) { return load(least + i) + Floats(least_overlap_cost) <= limit; });
     if (!bits) return;
     bits &= tile_bits([&](int i) {
       const auto anchors = table_->anchors.batch(tile * kTile + i);
       const Floats iou = pair_iou(target.box, scene_->predictions.batch(tile * kTile + i));
-      const auto eligible = is_eligible(anchors, target, iou, op.rule) && !is_preferred(anchors, target, op.rule);
-      if (!(bits_of(eligible) & bits >> i)) return eligible;
-      return eligible && load(least + i) + iou_cost(op, iou) <= limit;
+      return load(least + i) + least_iou_cost(op, iou) <= limit && is_eligible(anchors, target, iou, op.rule) &&
+             !is_preferred(anchors, target, op.rule);
     });
     list.add(tile, bits);
     if (list.size >= (best_.missing() ? best_.missing() : kTile) || !list.has_room_for_tile()) flush();
   };
 
-  if (best_tile_ < table_->tiles) scan(best_tile_, 0);
-  for (int64_t group = 0; group < table_->tiles; group += kTile) {
+  // Stores the least IoU costs of a batch of tiles or groups, and tells which are low enough.
+  const auto screen = [&](const auto& regions, const auto& hulls, float* least) {
+    const Floats bound = iou_bound(target.box, hulls), cost = least_iou_cost(op, bound);
+    cost.store_unaligned(least);
+    return is_eligible(regions, target, bound, op.rule) && cost <= Floats(best_.cost_limit(false));
+  };
+
+  if (best_tile_ >= 0) scan(best_tile_, least_iou_cost(op, 1.0f));
+  const auto& regions = table_->hulls;
+  const auto& hulls = scene_->hulls;
+  for (int64_t first = 0; first < hulls.group_count; first += kLanes) {
     float least[kTile];
-    const Floats limit(best_.cost_limit(false));
-    const uint32_t promising = tile_bits([&](int i) {
-      const Floats bound = load(iou_bounds_ + group + i);
-      const auto reachable = is_eligible(table_->hulls.batch(group + i), target, bound, op.rule);
-      if (!any(reachable)) return reachable;
-      const Floats cost = least_iou_cost(op, bound);
-      cost.store_unaligned(least + i);
-      return reachable && cost <= limit;
-    });
-    for_each_bit(promising, [&](int i) {
-      if (group + i != best_tile_) scan(group + i, least[i]);
+    for_each_bit(bits_of(screen(regions.groups.batch(first), hulls.groups.batch(first), least)), [&](int group) {
+      const int64_t tile = (first + group) * kTile;
+      const uint32_t promising = tile_bits(
+          [&](int i) { return screen(regions.tiles.batch(tile + i), hulls.tiles.batch(tile + i), least + i); });
+      for_each_bit(promising, [&](int i) {
+        if (tile + i != best_tile_) scan(tile + i, least[i]);
+      });
     });
   }
   flush();
@@ -191,13 +191,9 @@ void BoxMatcher::rank(Shortlist& list, bool preferred) {
   float cls[kCapacity], obj[kCapacity], sums[kCapacity], merit[kCapacity];
   gather(op.pred_cls, offset_of(op.pred_cls, scene_->image, 0, truth_.label), op.pred_cls.stride[1], list.anchor, size,
          cls);
-  if (op.pred_obj.data) {
-    gather(op.pred_obj, offset_of(op.pred_obj, 0, scene_->image, 0), op.pred_obj.stride[2], list.anchor, size, obj);
-  } else {
-    memset(obj, 0, sizeof obj);
-  }
+  gather(op.pred_obj, offset_of(op.pred_obj, 0, scene_->image, 0), op.pred_obj.stride[2], list.anchor, size, obj);
   fill_last_batch(sums, size, kNaN);
-  for (int i = 0; i < size; ++i) sums[i] = miss_sums_[list.anchor[i]];
+  for (int i = 0; i < size; ++i) sums[i] = classes_.miss_sum(list.anchor[i]);
 
   LocalColumns<PairCost, float, kCapacity> local;
   const auto costs = local.view();
@@ -210,23 +206,25 @@ void BoxMatcher::rank(Shortlist& list, bool preferred) {
     top = select(value > top, value, top);
   }
 
-  const auto offer = [&](float least, float above) {
+  const auto offer = [&](float least, int32_t tie_limit, float above) {
     int32_t chosen[kCapacity], unknown[kCapacity];
     float unknown_obj[kCapacity + kLanes];
     int chosen_count = 0, unknown_count = 0;
     for (int first = 0; first < size; first += kLanes) {
       const Floats value = load(merit + first);
-      for_each_bit(bits_of(value >= Floats(least) && value < Floats(above)), [&](int lane) {
+      const auto is_earlier = xsimd::batch_bool_cast<float>(load(list.anchor + first) < Batch<int32_t>(tie_limit));
+      const auto may_enter = value > Floats(least) || (value == Floats(least) && is_earlier);
+      for_each_bit(bits_of(may_enter && value < Floats(above)), [&](int lane) {
         const int i = chosen[chosen_count++] = first + lane;
         unknown[unknown_count] = list.anchor[i], unknown_obj[unknown_count] = obj[i];
         unknown_count += sums[i] < 0;
       });
     }
     Floats(0).store_unaligned(unknown_obj + unknown_count);
-    fold_classes(unknown, unknown_obj, unknown_count);
+    classes_.fold(unknown, unknown_obj, unknown_count);
     for (int j = 0; j < chosen_count; ++j) {
       const int32_t anchor = list.anchor[chosen[j]];
-      const float cost = costs.at(chosen[j]).total(op, miss_sums_[anchor]);
+      const float cost = costs.at(chosen[j]).total(op, classes_.miss_sum(anchor));
       if (cost == cost) best_.offer(preferred, cost, anchor);
     }
   };
@@ -234,54 +232,18 @@ void BoxMatcher::rank(Shortlist& list, bool preferred) {
   if (best_.missing() && best_.missing() < size) {
     const float best = reduce_max(top);
     cutoff = reached_by(merit, size, best_.missing(), best - 4, best);
-    offer(cutoff, kInfinity);
+    offer(cutoff, INT32_MAX, kInfinity);
   }
-  offer(-best_.cost_limit(preferred), cutoff);
+  offer(-best_.cost_limit(preferred), best_.worst_index(), cutoff);
 
   // An anchor that box after box looks at in vain is cheaper to rule out by its least class cost.
   if (preferred) return;
   int32_t frequent[kCapacity];
   int count = 0;
-  const float patience = -3 - float(op.pred_cls.size[2] / 32);
   for (int i = 0; i < size; ++i) {
-    float& sum = miss_sums_[list.anchor[i]];
-    if (sum < 0 && (sum -= 1) < patience) obj[count] = obj[i], frequent[count++] = list.anchor[i];
+    if (classes_.is_worth_folding(list.anchor[i])) obj[count] = obj[i], frequent[count++] = list.anchor[i];
   }
-  fold_classes(frequent, obj, count);
-}
-
-// Works out these anchors' miss sums and least class costs. `obj` is padded to whole batches.
-void BoxMatcher::fold_classes(const int32_t* anchors, const float* obj, int count) {
-  constexpr int kGroup = kFactorsPerLog * kLanes, kChunk = 8 * kGroup;
-  const Simota& op = *op_;
-  const Scoring scoring = scoring_of(op);
-  const int64_t classes = op.pred_cls.size[2];
-  for (int first = 0; first < count; first += kLanes) {
-    const int size = min(kLanes, count - first);
-    float objectness[kLanes], scratch[kChunk];
-    scoring.objectness(load(obj + first)).store_unaligned(objectness);
-    LocalColumns<ClassFold, float, kLanes> local;
-    const auto folds = local.view();
-    folds.set(0, ClassFold<Floats>::empty());
-    for (int i = 0; i < size; ++i) {
-      auto fold = ClassFold<Floats>::empty();
-      for (int64_t start = 0; start < classes; start += kChunk) {
-        const int length = int(min<int64_t>(kChunk, classes - start));
-        const int64_t offset = offset_of(op.pred_cls, scene_->image, anchors[first + i], start);
-        const float* scores = view_run(op.pred_cls, offset, op.pred_cls.stride[2], length, scoring.lowest(), scratch);
-        for (int c = 0; c < length; c += kGroup) {
-          fold.add(scoring, Floats(objectness[i]), int(divide_up(length - c, kLanes)),
-                   [&](int j) { return load(scores + c + j * kLanes); });
-        }
-      }
-      folds.set(i, ClassFold<float>{reduce_add(fold.miss_sum), reduce_max(fold.best_score),
-                                    reduce_min(fold.least_complement)});
-    }
-    float least[kLanes];
-    least_class_cost(op, folds.batch(0), load(obj + first)).store_unaligned(least);
-    for (int i = 0; i < size; ++i)
-      miss_sums_[anchors[first + i]] = folds.at(i).miss_sum, least_class_costs_[anchors[first + i]] = least[i];
-  }
+  classes_.fold(frequent, obj, count);
 }
 
 }  // namespace fastdet::FASTDET_ISA

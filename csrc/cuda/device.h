@@ -52,6 +52,11 @@ template <int Lanes = kWarp, class T, class Combine> FASTDET_DEVICE T reduce(T v
   return value;
 }
 
+// The same, by the records' own `merge`.
+template <int Lanes = kWarp, class Record> FASTDET_DEVICE Record merge_lanes(const Record& own) {
+  return reduce<Lanes>(own, [](const Record& a, const Record& b) { return merge(a, b); });
+}
+
 // ---- Memory
 
 FASTDET_DEVICE int32_t atomic_add(int32_t* to, int32_t value) { return atomicAdd(to, value); }

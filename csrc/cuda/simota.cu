@@ -19,16 +19,13 @@ template <class Visit> FASTDET_DEVICE void for_each_part(const Simota& op, int64
   }
 }
 
-template <class Hull> FASTDET_DEVICE Hull merge_lanes(const Hull& own) {
-  return reduce(own, [](const Hull& a, const Hull& b) { return merge(a, b); });
-}
-
 __global__ void __launch_bounds__(kChunk) prepare(const Simota op, const Scratch scratch) {
   const int64_t image = block_index() / scratch.chunks,
                 index = block_index() % scratch.chunks * kChunk + thread_index();
   const int64_t row = image * scratch.pitch + index;
   const Box<float> stored =
       index < op.pred_boxes.size[1] ? read_box<float>(op.pred_boxes, image, index) : nowhere<float>();
+  const float obj = index < op.pred_boxes.size[1] ? read_objectness(op, image, index) : 0;
   const Anchor<float> anchor = read_anchor(op.anchors, index, op.center_radius);
   const AnchorHull<float> region = merge_lanes(hull_of(anchor));
 
@@ -48,7 +45,8 @@ __global__ void __launch_bounds__(kChunk) prepare(const Simota op, const Scratch
   const Box<float> prediction = usable ? corners : nowhere<float>();
   const Tile tile{merge_lanes(hull_of(prediction)), ballot(usable)};
   scratch.predictions[row] = {prediction};
-  scratch.miss_sums[row] = kUnknownSum, scratch.least_class_costs[row] = 0, scratch.claims[row] = kUnclaimed;
+  scratch.miss_sums[row] = kUnknownSum, scratch.claims[row] = kUnclaimed;
+  scratch.least_class_costs[row] = least_class_cost(op, obj);
   if (lane_index() == 0) scratch.tile_table[row / kTile] = {tile};
   if (thread_index() == 0) scratch.positives[block_index()] = 0;
   if (image == 0) scratch.anchors[index] = {anchor};

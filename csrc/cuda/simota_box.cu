@@ -32,18 +32,19 @@ FASTDET_DEVICE ClassFold<float> fold_classes(const Simota& op, int64_t image, bo
     for (int64_t first = lane_index() % kLanesPerRow; owner >= 0 && first < classes;
          first += kFactorsPerLog * kLanesPerRow) {
       float scores[kFactorsPerLog] = {};
-      with_data(op.pred_cls, [&](auto* data) {
-        for (int i = 0; i < kFactorsPerLog; ++i) {
+      const int64_t offset = offset_of(op.pred_cls, image, row, first), stride = kLanesPerRow * op.pred_cls.stride[2];
+      if (first + (kFactorsPerLog - 1) * kLanesPerRow < classes) {
+        read_run(op.pred_cls, offset, stride, scores);
+      } else {
+        for (int i = 0; i < kFactorsPerLog - 1; ++i) {
           const int64_t label = first + i * kLanesPerRow;
-          scores[i] = label < classes ? float(data[offset_of(op.pred_cls, image, row, label)]) : scoring.lowest();
+          scores[i] = label < classes ? element<float>(op.pred_cls, image, row, label) : scoring.lowest();
         }
-      });
+        scores[kFactorsPerLog - 1] = scoring.lowest();
+      }
       fold.add(scoring, objectness, kFactorsPerLog, [&](int i) { return scores[i]; });
     }
-    fold = reduce<kLanesPerRow>(fold, [](const Fold& a, const Fold& b) {
-      return Fold{a.miss_sum + b.miss_sum, max(a.best_score, b.best_score),
-                  min(a.least_complement, b.least_complement)};
-    });
+    fold = merge_lanes<kLanesPerRow>(fold);
     fold = shuffle(fold, turn * kLanesPerRow);
     if (turn < kRowsPerWarp) result = fold;
   }
@@ -109,7 +110,7 @@ struct BoxMatcher {
     const ClassFold<float> fold = fold_classes(op, image, wants_sum, anchor, obj);
     if (wants_sum) {
       store_relaxed(scratch.miss_sums + row, sum = fold.miss_sum);
-      store_relaxed(scratch.least_class_costs + row, least_class_cost(op, fold, obj));
+      store_relaxed(scratch.least_class_costs + row, least_class_cost(op, obj, fold));
     }
     const float total = cost.total(op, sum);
     best.offer(active && sum >= 0 && total == total, preferred, total, anchor);
@@ -140,7 +141,7 @@ struct BoxMatcher {
       if (wanted && !preferred) {
         const float iou = iou_of(anchor),
                     least = load_relaxed(scratch.least_class_costs + image * scratch.pitch + anchor);
-        wanted = is_eligible(point, target, iou, op.rule) && least + iou_cost(op, iou) <= best.cost_limit(false);
+        wanted = is_eligible(point, target, iou, op.rule) && least + least_iou_cost(op, iou) <= best.cost_limit(false);
       }
       const uint32_t bits = ballot(wanted);
       if (wanted) queue[queued + bits_before_lane(bits)] = anchor;
@@ -158,7 +159,8 @@ FASTDET_DEVICE void check_label(const Simota& op, int64_t image, int32_t box) {
   assert(!"gt_labels holds a label that is not one of pred_cls's classes");
 }
 
-__global__ void __launch_bounds__(kBoxThreads) match_boxes(const Simota op, const Scratch scratch) {
+// Five blocks a multiprocessor is the most that ptxas fits without spilling registers.
+__global__ void __launch_bounds__(kBoxThreads, 5) match_boxes(const Simota op, const Scratch scratch) {
   const int64_t image = block_index() / op.gt_boxes.size[1];
   const int32_t box = int32_t(block_index() % op.gt_boxes.size[1]);
   if (thread_index() == 0) check_label(op, image, box);

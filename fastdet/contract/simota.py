@@ -135,13 +135,14 @@ def positive_slots(problem: Problem) -> int:
 
 def empty_assignment(problem: Problem) -> Assignment:
     *batch, count, _ = problem.pred_boxes.shape
-    device = problem.pred_boxes.device
+    gt_index = problem.pred_boxes.new_empty(*batch, count, dtype=torch.int64)
+    iou = torch.empty_like(gt_index, dtype=torch.float32)
     return Assignment(
-        torch.empty(*batch, count, dtype=torch.int64, device=device),
-        torch.empty(*batch, count, dtype=torch.int64, device=device),
-        torch.empty(*batch, count, dtype=torch.float32, device=device),
-        torch.empty(*batch, count, dtype=torch.bool, device=device),
-        torch.empty(*batch, count, 4, dtype=torch.float32, device=device),
-        torch.empty(batch, dtype=torch.int64, device=device),
-        torch.empty(*batch, positive_slots(problem), dtype=torch.int64, device=device),
+        gt_index,
+        torch.empty_like(gt_index),
+        iou,
+        torch.empty_like(gt_index, dtype=torch.bool),
+        iou.new_empty(*batch, count, 4),
+        gt_index.new_empty(size=batch),
+        gt_index.new_empty(*batch, positive_slots(problem)),
     )

@@ -27,13 +27,28 @@ def box_iou(
     broadcast. Sides are clamped at 0, and 0/0 is 0. A pair with a non-finite coordinate scores NaN and adds
     nothing to the gradients. The result is float32, or float64 if either input is.
     """
-    scores: Tensor = _op(boxes1, boxes2, kind, aligned, box_format)
+    scores: Tensor
+    if _may_need_gradient(boxes1, boxes2):
+        scores = _op(boxes1, boxes2, kind, aligned, box_format)
+    else:
+        with torch._C._AutoDispatchBelowAutograd():  # on small inputs, autograd's layer is half of the call
+            scores = _op(boxes1, boxes2, kind, aligned, box_format)
     return scores
+
+
+def _may_need_gradient(boxes1: Tensor, boxes2: Tensor) -> bool:
+    return (
+        torch.compiler.is_compiling()
+        or not (type(boxes1) is type(boxes2) is Tensor)
+        or boxes1.requires_grad
+        or boxes2.requires_grad
+        or torch._C._are_functorch_transforms_active()  # vmap hides requires_grad
+    )
 
 
 def _allocate(boxes1: Tensor, boxes2: Tensor, kind: str, aligned: bool, box_format: str) -> Tensor:
     shape = contract.check(boxes1, boxes2, kind, aligned, box_format)
-    return boxes1.new_empty(shape, dtype=working_dtype(boxes1, boxes2))
+    return boxes1.new_empty(*shape, dtype=working_dtype(boxes1, boxes2))
 
 
 def _flat(tensor: Tensor, batch: tuple[int, ...], kept: int = 2) -> Tensor:
