@@ -12,7 +12,7 @@ NON_FINITE = (float("nan"), float("inf"), -float("inf"))
 
 def random_boxes(*shape, size=100):
     low = torch.rand(*shape, 2) * size
-    return torch.cat([low, low + torch.rand(*shape, 2) * size * 0.6], dim=-1)
+    return torch.cat([low, low + (torch.rand(*shape, 2) * 0.6 + 0.02) * size], dim=-1)
 
 
 def from_corners(boxes, box_format):
