@@ -116,7 +116,7 @@ def test_awkward(race, device, reshape, name):
 
 
 @pytest.mark.parametrize("name", ["fastdet", "fastdet, graph replay", "compiled"])
-def test_training_batch(race, require, device, name):
+def test_headline_batch(race, require, device, name):
     """On an H100, fastdet is to take under 100 µs."""
     if device == "cpu" and name != "fastdet":
         pytest.skip("for the GPU")

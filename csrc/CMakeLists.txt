@@ -8,11 +8,11 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 include_directories(.)
 # Without fused multiply-adds, IoU is bit-identical on every back end.
-add_compile_options(-ffp-contract=off -fno-math-errno -fopenmp-simd)
+add_compile_options(-ffp-contract=off -fno-math-errno -fno-trapping-math -fopenmp-simd)
 
 find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(pybind11 CONFIG REQUIRED)
-Python_add_library(_C MODULE WITH_SOABI bindings.cpp cpu/runtime.cpp)
+Python_add_library(_C MODULE WITH_SOABI bindings.cpp cpu/runtime.cpp cpu/sort.cpp)
 target_link_libraries(_C PRIVATE pybind11::headers)
 
 if(APPLE)
@@ -24,7 +24,7 @@ else()
 endif()
 
 file(GLOB cpu_kernels CONFIGURE_DEPENDS cpu/*.cpp)
-list(FILTER cpu_kernels EXCLUDE REGEX "runtime\\.cpp$")
+list(FILTER cpu_kernels EXCLUDE REGEX "/(runtime|sort)\\.cpp$")
 
 function(add_instruction_set name)
   add_library(${name} OBJECT ${cpu_kernels})

@@ -24,7 +24,8 @@ namespace {
 
 // Attribute names and dtypes, looked up once: on small inputs these calls are most of the time.
 struct Torch {
-  py::object data_ptr = intern("data_ptr"), shape = intern("shape"), stride = intern("stride"), dtype = intern("dtype");
+  py::object data_ptr = intern("data_ptr"), shape = intern("shape"), stride = intern("stride"), dtype = intern("dtype"),
+             storage_offset = intern("storage_offset");
   py::dict dtypes;
 
   Torch() {
@@ -62,8 +63,10 @@ Tensor view_of(py::handle tensor) {
   }
   view.dtype = DType(torch->dtypes[tensor.attr(torch->dtype)].cast<int>());
   view.data = address_of(tensor);
-  if (!view.data && view.size[0] && view.size[1] && view.size[2])
+  const int64_t offset = call(tensor, torch->storage_offset).cast<int64_t>() * bytes_of(view.dtype);
+  if (intptr_t(view.data) == offset && view.size[0] && view.size[1] && view.size[2]) {
     throw std::invalid_argument("a tensor's storage has been freed");
+  }
   return view;
 }
 
@@ -71,28 +74,43 @@ Tensor view_of(py::handle tensor) {
 struct Argument {
   py::handle value;
 
-  template <class T, class = std::enable_if_t<std::is_scalar_v<T> || std::is_same_v<T, Tensor>>> operator T() const {
-    if constexpr (std::is_same_v<T, Tensor>)
-      return view_of(value);
-    else if constexpr (std::is_pointer_v<T>)
+  operator Tensor() const { return view_of(value); }
+  operator Deferred() const { return {value.ptr()}; }
+
+  operator Bytes() const {
+    if (value.is_none()) return {};
+    const auto bytes = value.cast<std::string_view>();
+    return {reinterpret_cast<const uint8_t*>(bytes.data()), int64_t(bytes.size())};
+  }
+
+  template <class T, class = std::enable_if_t<std::is_scalar_v<T>>> operator T() const {
+    if constexpr (std::is_pointer_v<T>) {
       return static_cast<T>(address_of(value));
-    else if constexpr (std::is_enum_v<T>)
+    } else if constexpr (std::is_enum_v<T>) {
       return T(value.cast<int>());
-    else
+    } else {
       return value.cast<T>();
+    }
   }
 };
 
-struct Allocations {
-  py::handle allocate;
+// Keeps the tensors that a kernel asks for alive until it returns.
+struct Owner {
+  py::handle allocator;
   py::list tensors;
 
-  static void* add(void* owner, int64_t bytes) {
+  template <class... Arguments> void* keep(py::handle make, Arguments... arguments) {
     const py::gil_scoped_acquire gil;
-    auto& self = *static_cast<Allocations*>(owner);
-    const py::object tensor = self.allocate(bytes);
-    self.tensors.append(tensor);
+    const py::object tensor = make(arguments...);
+    tensors.append(tensor);
     return address_of(tensor);
+  }
+
+  static void* allocate(void* self, int64_t bytes) {
+    return static_cast<Owner*>(self)->keep(static_cast<Owner*>(self)->allocator, bytes);
+  }
+  static const void* evaluate(void* self, void* function) {
+    return static_cast<Owner*>(self)->keep(static_cast<PyObject*>(function));
   }
 };
 
@@ -104,9 +122,9 @@ void bind(py::class_<Backend>& type, const char* name, Kernel<Op> Backend::* ker
                           const py::args& fields) {
     if (fields.size() != sizeof...(I)) throw py::type_error("wrong number of kernel arguments");
     const Op op{Argument{fields[I]}...};
-    Allocations allocations{allocate, py::list()};
+    Owner owner{allocate, py::list()};
     const py::gil_scoped_release no_gil;
-    (backend.*kernel)({device, reinterpret_cast<void*>(stream), threads, Allocations::add, &allocations}, op);
+    (backend.*kernel)({device, reinterpret_cast<void*>(stream), threads, Owner::allocate, Owner::evaluate, &owner}, op);
   });
 }
 
@@ -138,11 +156,8 @@ PYBIND11_MODULE(_C, module) {
   type.def_static(
       "at", [](uintptr_t address) { return *reinterpret_cast<const Backend*>(address); },
       "The back end that another library holds at this address, such as the emulator.");
-  bind(type, "box_iou", &Backend::box_iou, std::make_index_sequence<7>());
-  bind(type, "box_iou_backward", &Backend::box_iou_backward, std::make_index_sequence<9>());
-  bind(type, "candidate_masks", &Backend::candidate_masks, std::make_index_sequence<6>());
-  bind(type, "dynamic_k_match", &Backend::dynamic_k_match, std::make_index_sequence<7>());
-  bind(type, "simota_assign", &Backend::simota_assign, std::make_index_sequence<22>());
+#define FASTDET_BIND(kernel, Op, fields) bind(type, #kernel, &Backend::kernel, std::make_index_sequence<fields>());
+  FASTDET_FOR_EACH_KERNEL(FASTDET_BIND)
 
   module.attr("cpu_backends") = cpu_backends();
 #ifdef FASTDET_CUDA

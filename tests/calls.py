@@ -12,7 +12,11 @@ class Call(NamedTuple):
     name: str
     tensors: tuple
     options: dict
-    op_options: tuple  # what torch.ops.fastdet.<name> takes after the tensors
+    op_arguments: tuple  # what the registered op takes after the tensors
+
+    @property
+    def op(self):
+        return getattr(torch.ops.fastdet, self.name.removeprefix("batched_"))
 
     def run(self, *tensors, module=fastdet):
         return getattr(module, self.name)(*(tensors or self.tensors), **self.options)
@@ -22,7 +26,16 @@ def example(name, *, device="cpu", boxes=5, size=96, seed=0):
     scene = scenes.generate(images=2, size=size, classes=3, boxes=boxes, seed=seed).to(device)
     iou = fastdet.reference.box_iou(scene.gt_boxes, scene.pred_boxes)
     simota_options = None, "xyxy", True, "center", 1.5, 10, 3.0, 1.0
+    scored = scene.pred_boxes[0], scene.pred_obj[0].sigmoid()
     calls = {
+        "nms": (scored, {"iou_threshold": 0.3}, (None, 0.3, "iou")),
+        "batched_nms": ((*scored, scene.pred_cls[0].argmax(-1)), {"iou_threshold": 0.3}, (0.3, "diou")),
+        "soft_nms": (scored, {}, ("linear", 0.5, 0.3, 1e-3)),
+        "postprocess": (
+            scene[:3],
+            {"from_logits": True, "score_threshold": 1e-3, "classes": (0, 2)},
+            (True, 1e-3, 0.5, 9, False, True, [1], "xyxy"),
+        ),
         "box_iou": ((scene.gt_boxes, scene.pred_boxes), {"kind": "giou"}, ("giou", False, "xyxy")),
         "candidate_masks": ((scene.anchors, scene.gt_boxes), {}, (2.5, "xyxy")),
         "dynamic_k_match": ((1 - iou, iou), {}, (None, 10)),
@@ -31,4 +44,5 @@ def example(name, *, device="cpu", boxes=5, size=96, seed=0):
     return Call(name, *calls[name])
 
 
-NAMES = [name for name in fastdet.reference.__all__ if hasattr(torch.ops.fastdet, name)]
+NAMES = [name for name in fastdet.reference.__all__ if name != "anchor_grid"]
+NEVER_WAITING = [name for name in NAMES if not name.endswith("nms")]

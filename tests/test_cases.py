@@ -11,11 +11,7 @@ import torch
 
 import fastdet
 
-CASES = [
-    pytest.param(case, id=case["name"])
-    for case in json.loads(Path(__file__).with_name("cases.json").read_text())
-    if case["op"] in fastdet.reference.__all__
-]
+CASES = [pytest.param(case, id=case["name"]) for case in json.loads(Path(__file__).with_name("cases.json").read_text())]
 
 
 def argument(name, value, case):

@@ -54,6 +54,29 @@ BAD_ARGUMENTS = {
         ({"anchors": Z(1, 189, 3)}, "anchors has shape [1, 189, 3]"),
         ({"center_radius": -1.0}, "center_radius is -1.0"),
     ],
+    "nms": [
+        ({"boxes": Z(2, 189, 4)}, "boxes has shape [2, 189, 4] but must be [N, 4]"),
+        ({"scores": Z(189, 1)}, "scores has shape [189, 1] but must be [189]"),
+        ({"iou_threshold": 45.0}, "iou_threshold is 45.0 but must be from 0 to 1"),
+        ({"iou_threshold": math.nan}, "iou_threshold is nan"),
+        ({"kind": "giou"}, "kind is 'giou'; use one of 'iou', 'diou'"),
+    ],
+    "batched_nms": [({"idxs": Z(5).long()}, "idxs has shape [5] but must be [189]")],
+    "soft_nms": [
+        ({"method": "hard"}, "method is 'hard'"),
+        ({"sigma": 0.0}, "sigma is 0.0"),
+        ({"min_score": -1.0}, "min_score is -1.0"),
+        ({"scores": Z(7)}, "one score for each box"),
+    ],
+    "postprocess": [
+        ({"pred_boxes": Z(2, 4, 189)}, "for channel-first boxes pass .mT"),
+        ({"pred_cls": Z(2, 3, 189)}, "for channel-first outputs pass .mT"),
+        ({"score_threshold": 25.0}, "score_threshold is 25.0"),
+        ({"max_detections": -1}, "max_detections is -1"),
+        ({"classes": [0, 3]}, "classes holds 3 but pred_cls has 3 classes"),
+        ({"classes": [30000], "pred_cls": Z(1).expand(2, 189, 30001)}, "the limit is 24575"),
+        ({"pred_cls": Z(1).expand(2, 189, 2**23)}, "class scores in an image"),
+    ],
     "dynamic_k_match": [
         ({"cost": Z(5)}, "cost has shape [5]"),
         ({"iou": Z(2, 189, 5)}, "iou has shape [2, 189, 5] but must be [2, 5, 189]"),
@@ -70,7 +93,8 @@ BAD_ARGUMENTS = {
 )
 def test_the_error_names_the_cause(module, name, change, message):
     op = getattr(module, name)
-    arguments = inspect.signature(op).bind_partial(*calls.example(name).tensors).arguments
+    call = calls.example(name)
+    arguments = inspect.signature(op).bind_partial(*call.tensors, **call.options).arguments
     with pytest.raises(ValueError, match=re.escape(message)):
         op(**arguments | change)
 
@@ -102,8 +126,15 @@ def test_the_registered_ops_check_too():
         torch.ops.fastdet.box_iou_backward(Z(2, 2), Z(3, 4), Z(5, 4), "iou", False, "xyxy", True)
 
 
-def test_freed_storage_is_refused():
-    boxes = Z(3, 4)
+@pytest.mark.parametrize("name", ["simota_assign", "postprocess"])
+def test_from_logits_is_never_guessed(name):
+    with pytest.raises(ValueError, match="from_logits is None"):
+        getattr(fastdet, name)(*calls.example(name).tensors, from_logits=None)
+
+
+@pytest.mark.parametrize("first_row", [0, 1])
+def test_freed_storage_is_refused(first_row):
+    boxes = Z(3, 4)[first_row:]
     boxes.untyped_storage().resize_(0)
     with pytest.raises(ValueError, match="storage has been freed"):
         fastdet.box_iou(boxes, Z(2, 4))

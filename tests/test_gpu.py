@@ -30,7 +30,7 @@ def test_a_side_stream_orders_the_kernels(name):
     assert_identical(result, expected)
 
 
-@each_op
+@pytest.mark.parametrize("name", calls.NEVER_WAITING)
 def test_a_graph_replays_on_new_inputs(name):
     call = calls.example(name, device="cuda")
     call.run()
@@ -43,7 +43,7 @@ def test_a_graph_replays_on_new_inputs(name):
         assert_identical(result, fresh.run())
 
 
-@each_op
+@pytest.mark.parametrize("name", calls.NEVER_WAITING)
 def test_nothing_waits_for_the_device(name):
     call = calls.example(name, device="cuda")
     call.run()  # loading a kernel for the first time may wait

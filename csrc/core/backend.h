@@ -10,7 +10,8 @@ struct Context {
   int device;
   void* stream;
   int threads;
-  void* (*allocate)(void* owner, int64_t bytes);  // from torch; lives until the call returns
+  void* (*allocate)(void* owner, int64_t bytes);         // from torch; lives until the call returns
+  const void* (*evaluate)(void* owner, void* function);  // of a Deferred; likewise
   void* owner;
 };
 
@@ -89,25 +90,84 @@ struct Simota {
   int64_t* positive_index;  // [B, P]
 };
 
+// A contiguous tensor that torch works out only if the kernel asks for it.
+struct Deferred {
+  void* function;
+};
+
+struct Nms {
+  Tensor boxes, scores, classes;  // [1, N, 4], [1, 1, N], [1, 1, N] or absent
+  Deferred order;                 // [N] int64, best first
+  double threshold;
+  IouKind kind;
+  int64_t *kept, *count;  // [N], [1]
+};
+
+struct SoftNms {
+  Tensor boxes, scores;  // [1, N, 4], [1, 1, N]
+  bool gaussian;
+  double sigma, threshold, min_score;
+  int64_t* kept;        // [N]
+  double* kept_scores;  // [N]
+  int64_t* count;       // [1]
+};
+
+// In the host's memory.
+struct Bytes {
+  const uint8_t* data;
+  int64_t size;
+};
+
+// A detection is the Ranking<float>::by_score of its score and of anchor * C + label.
+struct Detect {
+  Tensor pred_boxes, pred_cls, pred_obj;  // [B, A, 4], [B, A, C], [1, B, A] or absent
+  BoxFormat format;
+  bool from_logits;
+  float score_threshold, iou_threshold;
+  bool class_agnostic, multi_label;
+  Bytes wanted_classes;  // a bit a class; absent for all of them
+  int64_t slots;         // K
+  int64_t* detections;   // [B, K]
+  int64_t* counts;       // [B]
+};
+
+struct WriteDetections {
+  Tensor pred_boxes, detections;  // [B, A, 4], [1, B, K]
+  const int64_t* counts;
+  int64_t classes;
+  BoxFormat format;
+  int64_t slots;  // D
+  float *boxes, *scores;
+  int64_t *labels, *anchor_index;  // [B, D]
+};
+
+// Each kernel's name, its arguments, and their number when nested structs are flattened.
+#define FASTDET_FOR_EACH_KERNEL(X)       \
+  X(box_iou, BoxIou, 7)                  \
+  X(box_iou_backward, BoxIouBackward, 9) \
+  X(candidate_masks, CandidateMasks, 6)  \
+  X(dynamic_k_match, DynamicK, 7)        \
+  X(simota_assign, Simota, 22)           \
+  X(nms, Nms, 8)                         \
+  X(soft_nms, SoftNms, 9)                \
+  X(detect, Detect, 13)                  \
+  X(write_detections, WriteDetections, 10)
+
 template <class Op> using Kernel = void (*)(const Context&, const Op&);
+
+#define FASTDET_KERNEL_FIELD(kernel, Op, fields) Kernel<Op> kernel;
+#define FASTDET_KERNEL_DECLARATION(kernel, Op, fields) void kernel(const Context&, const Op&);
+#define FASTDET_KERNEL_ADDRESS(kernel, Op, fields) kernel,
 
 struct Backend {
   const char* name;
-  Kernel<BoxIou> box_iou;
-  Kernel<BoxIouBackward> box_iou_backward;
-  Kernel<CandidateMasks> candidate_masks;
-  Kernel<DynamicK> dynamic_k_match;
-  Kernel<Simota> simota_assign;
+  FASTDET_FOR_EACH_KERNEL(FASTDET_KERNEL_FIELD)
 };
 
 // Defines `backend` in a namespace whose sources provide the kernels.
-#define FASTDET_DEFINE_BACKEND(name)                            \
-  void box_iou(const Context&, const BoxIou&);                  \
-  void box_iou_backward(const Context&, const BoxIouBackward&); \
-  void candidate_masks(const Context&, const CandidateMasks&);  \
-  void dynamic_k_match(const Context&, const DynamicK&);        \
-  void simota_assign(const Context&, const Simota&);            \
-  extern const Backend backend;                                 \
-  const Backend backend { name, box_iou, box_iou_backward, candidate_masks, dynamic_k_match, simota_assign }
+#define FASTDET_DEFINE_BACKEND(name)                  \
+  FASTDET_FOR_EACH_KERNEL(FASTDET_KERNEL_DECLARATION) \
+  extern const Backend backend;                       \
+  const Backend backend { name, FASTDET_FOR_EACH_KERNEL(FASTDET_KERNEL_ADDRESS) }
 
 }  // namespace fastdet

@@ -31,6 +31,7 @@ FASTDET_INLINE bool any(bool lane) { return lane; }
 FASTDET_INLINE float abs(float x) { return ::fabsf(x); }
 FASTDET_INLINE float sqrt(float x) { return ::sqrtf(x); }
 FASTDET_INLINE float exp(float x) { return ::expf(x); }
+FASTDET_INLINE double exp(double x) { return ::exp(x); }
 FASTDET_INLINE float log(float x) { return ::logf(x); }
 FASTDET_INLINE float atan(float x) { return ::atanf(x); }
 FASTDET_INLINE double atan(double x) { return ::atan(x); }
@@ -38,6 +39,8 @@ FASTDET_INLINE double atan(double x) { return ::atan(x); }
 // Unlike min and max, these keep a NaN.
 template <class T> FASTDET_INLINE T at_least(T x, T low) { return select(x < low, low, x); }
 template <class T> FASTDET_INLINE T at_most(T x, T high) { return select(x > high, high, x); }
+
+template <class T> FASTDET_INLINE T clamp_probability(T p) { return at_most(at_least(p, T(0)), T(1)); }
 
 // A zero denominator gives 0.
 template <class T> FASTDET_INLINE T ratio(T a, T b) { return select(b == T(0), T(0), a / b); }
@@ -50,6 +53,9 @@ template <class To, class From> FASTDET_INLINE To bit_cast(From from) {
 }
 
 FASTDET_INLINE float bits_as_number(float x) { return float(bit_cast<int32_t>(x)); }
+
+// The number of bits that `n` needs.
+FASTDET_HOST_INLINE int bit_width(uint64_t n) { return n ? 64 - __builtin_clzll(n) : 0; }
 
 FASTDET_INLINE constexpr int64_t divide_up(int64_t n, int64_t step) { return (n + step - 1) / step; }
 FASTDET_INLINE constexpr int64_t round_up(int64_t n, int64_t step) { return divide_up(n, step) * step; }

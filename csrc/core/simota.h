@@ -6,6 +6,7 @@
 #pragma once
 
 #include "core/backend.h"
+#include "core/box_hull.h"
 
 namespace fastdet {
 
@@ -38,36 +39,6 @@ FASTDET_INLINE Truth read_truth(const Simota& op, int64_t image, int64_t index) 
 
 // ---- Overlap
 
-// For finite boxes, or nowhere() as the prediction. Areas that overflow give 0.
-template <class T> FASTDET_INLINE T pair_iou(const Box<T>& truth, const Box<T>& prediction) {
-  const T inter = area(intersection(truth, prediction));
-  const T iou = inter / (area(truth) + area(prediction) - inter);
-  return select(iou > T(0), iou, T(0));
-}
-
-template <class T> struct PredictionHull {
-  Box<T> box;
-  T min_area, max_area;
-
-  static FASTDET_INLINE PredictionHull empty() { return {nowhere<T>(), T(kInfinity), T(0)}; }
-};
-
-template <class T> FASTDET_INLINE PredictionHull<T> hull_of(const Box<T>& prediction) {
-  const T size = area(prediction);
-  return {prediction, select(size > T(0), size, T(kInfinity)), select(size > T(0), size, T(0))};
-}
-
-template <class T> FASTDET_INLINE PredictionHull<T> merge(const PredictionHull<T>& a, const PredictionHull<T>& b) {
-  return {hull(a.box, b.box), min(a.min_area, b.min_area), max(a.max_area, b.max_area)};
-}
-
-// No prediction in the hull has a higher pair_iou. The margin covers the rounding of the union.
-template <class T> FASTDET_INLINE T iou_bound(const Box<T>& truth, const PredictionHull<T>& h) {
-  const T inter = min(area(intersection(truth, h.box)), h.max_area);
-  const T bound = inter / (area(truth) + (max(h.min_area, inter) - inter)) * T(1.00001f);
-  return select(bound > T(0), bound, T(0));
-}
-
 // For a usable anchor; or, given a hull and its iou_bound, whether any of the tile's anchors may be.
 template <class Where, class T>
 FASTDET_INLINE auto is_eligible(const Where& where, const Target<T>& target, T iou, CandidateRule rule) {
@@ -80,7 +51,6 @@ FASTDET_INLINE float read_objectness(const Simota& op, int64_t image, int64_t an
   return op.pred_obj.data ? element<float>(op.pred_obj, 0, image, anchor) : 0;
 }
 
-template <class T> FASTDET_INLINE T clamp_probability(T p) { return at_most(at_least(p, T(0)), T(1)); }
 template <class T> FASTDET_INLINE T capped_log_loss(T probability) { return at_most(-log(probability), T(100)); }
 
 // How the caller's numbers become the class score p.

@@ -20,11 +20,11 @@ struct Float16 {
 #elif defined(__aarch64__)
     return bit_cast<__fp16>(bits);
 #else
-    // Free of branches, so that loops over it vectorise. The product corrects the exponent's bias.
-    const uint32_t magnitude = uint32_t(bits & 0x7fff) << 13;
-    const uint32_t scaled = bit_cast<uint32_t>(bit_cast<float>(magnitude) * 0x1p112f);
-    const uint32_t non_finite = (bits & 0x7c00) == 0x7c00 ? 0x7f800000 : 0;
-    return bit_cast<float>(scaled | non_finite | uint32_t(bits & 0x8000) << 16);
+    // Free of branches, so that loops over it vectorise, and of denormals, which the caller may flush.
+    const int32_t magnitude = bits & 0x7fff;
+    const uint32_t tiny = bit_cast<uint32_t>(float(magnitude) * 0x1p-24f), is_tiny = -uint32_t(magnitude < 0x0400);
+    const uint32_t normal = (uint32_t(magnitude) << 13) + (magnitude >= 0x7c00 ? 224u << 23 : 112u << 23);
+    return bit_cast<float>((tiny & is_tiny) | (normal & ~is_tiny) | uint32_t(bits & 0x8000) << 16);
 #endif
   }
 };

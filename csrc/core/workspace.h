@@ -7,12 +7,20 @@ namespace fastdet {
 
 class Workspace {
  public:
-  // Runs `layout(workspace)` twice: to add up its buffers, then to hand them out.
-  template <class Layout> static FASTDET_HOST_INLINE void carve(const Context& context, Layout layout) {
+  struct alignas(64) Spare {
+    char bytes[32 << 10];
+  };
+
+  // Runs `layout(workspace)` twice: to add up its buffers, then to hand them out. They go in `spare`
+  // if they fit, since a call to torch's allocator takes as long as a small job.
+  template <class Layout>
+  static FASTDET_HOST_INLINE void carve(const Context& context, Layout layout,
+                                        [[maybe_unused]] Spare* spare = nullptr) {
     Workspace workspace(context);
 #ifndef FASTDET_SEPARATE_BUFFERS
     layout(workspace);
-    workspace.base_ = uintptr_t(context.allocate(context.owner, workspace.used_));
+    const bool fits = spare && workspace.used_ <= int64_t(sizeof(Spare));
+    workspace.base_ = uintptr_t(fits ? spare : context.allocate(context.owner, workspace.used_));
     workspace.used_ = 0;
 #endif
     layout(workspace);

@@ -16,9 +16,10 @@ bool forked = false;
 
 }  // namespace
 
-void run_workers(int threads, void (*work)(void*), void* state) {
+void run_workers(void (*work)(void*), void* state) {
   if (forked) return work(state);
-#pragma omp parallel num_threads(threads)
+  // Always the whole team: for a smaller one libgomp ends threads, which torch's next op must start again.
+#pragma omp parallel
   work(state);
 }
 

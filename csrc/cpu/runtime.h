@@ -8,8 +8,8 @@ namespace fastdet {
 // Bounds the kernels that keep scratch memory for each thread.
 constexpr int kMostThreads = 64;
 
-// Calls `work(state)` on up to `threads` threads of torch's OpenMP pool. `work` must not throw.
-void run_workers(int threads, void (*work)(void*), void* state);
+// Calls `work(state)` on each thread of torch's OpenMP pool. `work` must not throw.
+void run_workers(void (*work)(void*), void* state);
 
 [[noreturn]] void refuse_label(double label, int64_t image, int64_t index, int64_t classes);
 
@@ -22,15 +22,16 @@ template <class Task> static void parallel_for(int threads, int64_t count, Task 
   struct Queue {
     Task& task;
     int64_t count, next;
-    int workers;
-  } queue{task, count, 0, 0};
+    int workers, most_workers;
+  } queue{task, count, 0, 0, threads};
   const auto drain = [](void* state) {
     Queue& queue = *static_cast<Queue*>(state);
     const int worker = __atomic_fetch_add(&queue.workers, 1, __ATOMIC_RELAXED);
+    if (worker >= queue.most_workers) return;
     for (int64_t index; (index = __atomic_fetch_add(&queue.next, 1, __ATOMIC_RELAXED)) < queue.count;)
       queue.task(index, worker);
   };
-  run_workers(threads, drain, &queue);
+  run_workers(drain, &queue);
 }
 
 // Calls `task(begin, end, worker)` over [0, count) in ranges of `step`.

@@ -28,6 +28,15 @@ FASTDET_INLINE xsimd::batch_bool<float> mask_of(uint32_t bits) {
 }
 FASTDET_INLINE uint32_t low_bits(int64_t count) { return count >= 32 ? ~0u : (1u << count) - 1; }
 
+// `b` is not NaN.
+FASTDET_INLINE Floats max_ignoring_nan(const Floats& a, const Floats& b) {
+#ifdef __SSE2__
+  return max(a, b);  // x86 gives its second operand if either is NaN
+#else
+  return select(a > b, a, b);
+#endif
+}
+
 template <class Visit> FASTDET_INLINE void for_each_bit(uint32_t bits, Visit visit) {
   for (; bits; bits &= bits - 1) visit(__builtin_ctz(bits));
 }
@@ -100,25 +109,25 @@ template <template <class> class Record, class Real, int Count> struct LocalColu
 };
 
 // Lane i of the result is lane i ^ Distance. xsimd's swizzle takes four instructions on AVX2, the compiler's one.
-template <int Distance, size_t... I> FASTDET_INLINE Floats swap_lanes(const Floats& values, std::index_sequence<I...>) {
+template <int Distance, class Lanes, size_t... I>
+FASTDET_INLINE Lanes swap_lanes(const Lanes& values, std::index_sequence<I...>) {
 #ifdef __clang__
   return __builtin_shufflevector(values.data, values.data, (I ^ Distance)...);
 #else
-  typedef int32_t Indices __attribute__((vector_size(sizeof(Floats))));
-  return __builtin_shuffle(values.data, Indices{int32_t(I ^ Distance)...});
+  return __builtin_shuffle(values.data, decltype(values.data < values.data){(I ^ Distance)...});
 #endif
 }
 
 // Folds a batch of records into one, by their own `merge`.
-template <int Distance = kLanes / 2, template <class> class Record>
-FASTDET_INLINE Record<float> merge_lanes(const Record<Floats>& lanes) {
-  if constexpr (Distance == 0) {
-    return make_record<Record>([&](size_t i) { return float(field(lanes, i).data[0]); });
+template <size_t Distance = 1, template <class> class Record, class Lanes>
+FASTDET_INLINE auto merge_lanes(const Record<Lanes>& lanes) {
+  if constexpr (Distance == Lanes::size) {
+    return make_record<Record>([&](size_t i) { return typename Lanes::value_type(field(lanes, i).data[0]); });
   } else {
-    return merge_lanes<Distance / 2>(merge(lanes, make_record<Record>([&](size_t i) {
-                                             return swap_lanes<Distance>(field(lanes, i),
-                                                                         std::make_index_sequence<kLanes>());
-                                           })));
+    const auto swapped = [&](size_t i) {
+      return swap_lanes<Distance>(field(lanes, i), std::make_index_sequence<Lanes::size>());
+    };
+    return merge_lanes<2 * Distance>(merge(lanes, make_record<Record>(swapped)));
   }
 }
 

@@ -16,7 +16,7 @@ Scene take_scene(Workspace& workspace, int64_t boxes, const AnchorTable& table) 
   scene.gt_index = workspace.take<int32_t>(boxes);
   scene.usable = workspace.take<uint32_t>(table.hulls.group_count * kTile);
   scene.predictions = Columns<Box>::take(workspace, table.count);
-  scene.hulls = Hulls<PredictionHull>::take(workspace, table.count);
+  scene.hulls = Hulls<BoxHull>::take(workspace, table.count);
   scene.claims = workspace.take<int32_t>(table.tiles * kTile);
   return scene;
 }
@@ -53,14 +53,14 @@ template <CandidateRule Rule> void mark_pool(const AnchorTable& table, const Sce
   memcpy(scene.usable + group * kTile, pool, sizeof pool);
 }
 
-PredictionHull<float> load_predictions(const Simota& op, const Scene& scene, int64_t tile) {
+BoxHull<float> load_predictions(const Simota& op, const Scene& scene, int64_t tile) {
   const Columns<Box> predictions{scene.predictions.data + tile * kTile, scene.predictions.pitch};
   const int count = int(min<int64_t>(kTile, op.pred_boxes.size[1] - tile * kTile));
   for (int i = count / kLanes * kLanes; i < kTile; i += kLanes) predictions.set(i, nowhere<Floats>());
   load_boxes(op.pred_boxes, scene.image, tile * kTile, count, predictions);
   const uint32_t pool = scene.usable[tile];
   const BoxFormat format = op.format;
-  auto lanes = PredictionHull<Floats>::empty();
+  auto lanes = BoxHull<Floats>::empty();
   scene.usable[tile] = tile_bits([&](int i) {
     const Box<Floats> corners = to_corners(predictions.batch(i), format);
     const auto usable = mask_of(pool >> i) && is_finite(corners);
@@ -76,7 +76,7 @@ void prepare_group(const Simota& op, const AnchorTable& table, const Scene& scen
   (op.rule == CandidateRule::Center ? mark_pool<CandidateRule::Center>
                                     : mark_pool<CandidateRule::BoxOrCenter>)(table, scene, group);
   scene.hulls.set_group(group, [&](int64_t tile) {
-    return scene.usable[tile] ? load_predictions(op, scene, tile) : PredictionHull<float>::empty();
+    return scene.usable[tile] ? load_predictions(op, scene, tile) : BoxHull<float>::empty();
   });
 }
 

@@ -15,7 +15,7 @@ struct Scene {
   int32_t *labels, *gt_index;
   uint32_t* usable;          // a word a tile: in the pool, with a finite prediction
   Columns<Box> predictions;  // nowhere() unless usable; unset in a tile with none
-  Hulls<PredictionHull> hulls;
+  Hulls<BoxHull> hulls;
   int32_t* claims;  // they count boxes as `targets` does
 };
 

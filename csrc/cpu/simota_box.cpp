@@ -85,7 +85,7 @@ int64_t BoxMatcher::list_preferred(int64_t first_tile, Shortlist& list) const {
 
 int32_t BoxMatcher::find_k(const Shortlist& preferred) {
   const auto truth = splat(truth_.target.box);
-  const Hulls<PredictionHull> hulls = scene_->hulls;
+  const Hulls<BoxHull> hulls = scene_->hulls;
   const Columns<Box> predictions = scene_->predictions;
   // The preferred anchors give a floor that spares most tiles.
   highest_.reset(op_->topk, reached_by(preferred.iou, preferred.size, op_->topk, 0, 1));

@@ -87,8 +87,12 @@ template <class T> struct alignas(16) Aligned {
 // ---- Launching
 
 inline void check(cudaError_t status) {
-  if (status != cudaSuccess)
-    throw std::runtime_error(std::string("fastdet: CUDA error: ") + cudaGetErrorString(status));
+  if (status == cudaSuccess) return;
+  std::string message = std::string("fastdet: CUDA error: ") + cudaGetErrorString(status);
+  if (status == cudaErrorInsufficientDriver)
+    message += "; update the driver, or reinstall fastdet with CUDA_HOME at an older toolkit";
+  if (status == cudaErrorNoKernelImageForDevice) message += "; reinstall fastdet with this GPU in TORCH_CUDA_ARCH_LIST";
+  throw std::runtime_error(message);
 }
 
 class DeviceGuard {

@@ -1,5 +1,6 @@
 // dynamic_k_match: a block streams a box's rows twice, to find k and then its k best anchors.
 #include "core/workspace.h"
+#include "cuda/memory.h"
 #include "cuda/selection.h"
 
 namespace fastdet::cuda {
@@ -7,11 +8,6 @@ namespace {
 
 constexpr int kThreads = 256;
 constexpr int kInFlight = 4;  // loads that a thread starts before it waits for one
-
-__global__ void __launch_bounds__(kThreads) clear_claims(int32_t* claims, int64_t count) {
-  const int64_t row = block_index() * kThreads + thread_index();
-  if (row < count) claims[row] = kUnclaimed;
-}
 
 // One thread's next elements of a box's row: `filler` past its end, or where the tensor is absent.
 template <class T> struct Strip {
@@ -66,7 +62,7 @@ template <class Real> void match(const Context& context, const DynamicK& op) {
   if (!rows) return;
   int32_t* claims;
   Workspace::carve(context, [&](Workspace& workspace) { claims = workspace.take<int32_t>(rows); });
-  launch(context, clear_claims, divide_up(rows, kThreads), kThreads, claims, rows);
+  fill(context, claims, rows, kUnclaimed);
   launch(context, claim_anchors<Real>, op.cost.size[0] * op.cost.size[1], kBoxThreads, op, claims);
   launch(context, write_results<Real>, divide_up(rows, kThreads), kThreads, op, claims);
 }

@@ -10,7 +10,7 @@ namespace fastdet::cuda {
 constexpr int kChunk = 256;
 
 struct Tile {
-  PredictionHull<float> hull;
+  BoxHull<float> hull;
   uint32_t usable;  // a bit an anchor: in the pool, with a finite prediction
 };
 

@@ -4,6 +4,7 @@
 #include <assert.h>
 #include <stdio.h>
 
+#include "cuda/memory.h"
 #include "cuda/simota.h"
 
 namespace fastdet::cuda {
@@ -31,17 +32,8 @@ FASTDET_DEVICE ClassFold<float> fold_classes(const Simota& op, int64_t image, bo
     Fold fold = Fold::empty();
     for (int64_t first = lane_index() % kLanesPerRow; owner >= 0 && first < classes;
          first += kFactorsPerLog * kLanesPerRow) {
-      float scores[kFactorsPerLog] = {};
-      const int64_t offset = offset_of(op.pred_cls, image, row, first), stride = kLanesPerRow * op.pred_cls.stride[2];
-      if (first + (kFactorsPerLog - 1) * kLanesPerRow < classes) {
-        read_run(op.pred_cls, offset, stride, scores);
-      } else {
-        for (int i = 0; i < kFactorsPerLog - 1; ++i) {
-          const int64_t label = first + i * kLanesPerRow;
-          scores[i] = label < classes ? element<float>(op.pred_cls, image, row, label) : scoring.lowest();
-        }
-        scores[kFactorsPerLog - 1] = scoring.lowest();
-      }
+      float scores[kFactorsPerLog];
+      read_classes<kLanesPerRow>(op.pred_cls, image, row, first, scoring.lowest(), scores);
       fold.add(scoring, objectness, kFactorsPerLog, [&](int i) { return scores[i]; });
     }
     fold = merge_lanes<kLanesPerRow>(fold);
@@ -89,7 +81,7 @@ struct BoxMatcher {
   }
 
   FASTDET_DEVICE void offer_ious(WarpBest<float>& highest) const {
-    const auto least_cost = [&](const PredictionHull<float>& hull, const AnchorHull<float>&) {
+    const auto least_cost = [&](const BoxHull<float>& hull, const AnchorHull<float>&) {
       const float bound = iou_bound(truth.target.box, hull);
       return bound > 0 ? -bound : kNaN;
     };
@@ -129,7 +121,7 @@ struct BoxMatcher {
       queued -= count;
       rank(best, preferred, lane_index() < count, anchor);
     };
-    const auto least_cost = [&](const PredictionHull<float>& hull, const AnchorHull<float>& region) {
+    const auto least_cost = [&](const BoxHull<float>& hull, const AnchorHull<float>& region) {
       const float bound = iou_bound(target.box, hull);
       const bool reachable =
           preferred ? is_preferred(region, target, op.rule) : is_eligible(region, target, bound, op.rule);

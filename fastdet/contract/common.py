@@ -22,6 +22,17 @@ def check_choice(name: str, value: str, choices: dict[str, int]) -> None:
         raise ValueError(f"{name} is {value!r}; use one of {', '.join(map(repr, choices))}")
 
 
+def check_flag(name: str, value: bool) -> None:
+    """torch's dispatcher would take None for False."""
+    if value not in (True, False):
+        raise ValueError(f"{name} is {value} but must be True or False")
+
+
+def check_fraction(name: str, value: float) -> None:
+    if not 0 <= value <= 1:
+        raise ValueError(f"{name} is {value} but must be from 0 to 1")
+
+
 def check_tensors(**tensors: Tensor | None) -> None:
     """Demand real numbers, all on the first tensor's device."""
     device = None
@@ -44,7 +55,22 @@ def check_shape(name: str, tensor: Tensor, expected: tuple[int, ...], advice: st
 
 def check_box_rows(name: str, boxes: Tensor, rows: str) -> None:
     if boxes.dim() not in (2, 3) or boxes.shape[-1] != 4:
-        raise ValueError(f"{name} has shape {shape_text(boxes)} but must be [B, {rows}, 4] or [{rows}, 4]")
+        hint = "; for channel-first boxes pass .mT" if boxes.dim() > 1 and boxes.shape[-2] == 4 else ""
+        raise ValueError(f"{name} has shape {shape_text(boxes)} but must be [B, {rows}, 4] or [{rows}, 4]{hint}")
+
+
+def check_predictions(pred_boxes: Tensor, pred_cls: Tensor, pred_obj: Tensor | None) -> None:
+    check_box_rows("pred_boxes", pred_boxes, "A")
+    *rows, _ = pred_boxes.shape
+    classes = pred_cls.shape[-1] if pred_cls.dim() else 0
+    advice = "the classes come last, after pred_boxes' anchors; for channel-first outputs pass .mT"
+    check_shape("pred_cls", pred_cls, (*rows, classes), advice)
+    if pred_obj is not None and pred_obj.shape != (*rows, 1):
+        check_shape("pred_obj", pred_obj, (*rows,), "one score for each of pred_boxes' anchors, or None")
+
+
+def one_per_anchor(pred_obj: Tensor | None, pred_boxes: Tensor) -> Tensor | None:
+    return pred_obj.squeeze(-1) if pred_obj is not None and pred_obj.dim() == pred_boxes.dim() else pred_obj
 
 
 def check_counts(**counts: int) -> None:
@@ -58,3 +84,7 @@ def working_dtype(*tensors: Tensor) -> torch.dtype:
         if tensor.dtype is torch.float64:
             return torch.float64
     return torch.float32
+
+
+def widest_dtype(device: torch.device) -> torch.dtype:
+    return torch.float32 if device.type == "mps" else torch.float64

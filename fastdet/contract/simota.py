@@ -6,7 +6,14 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from fastdet.contract import candidates as candidates_contract
-from fastdet.contract.common import check_box_rows, check_choice, check_counts, check_shape, check_tensors, shape_text
+from fastdet.contract.common import (
+    check_choice,
+    check_counts,
+    check_predictions,
+    check_shape,
+    check_tensors,
+    shape_text,
+)
 from fastdet.contract.dynamic_k import check_topk
 
 CANDIDATE_RULES = {"box_or_center": 0, "center": 1}
@@ -62,6 +69,8 @@ def pad_ground_truth(
             kinds = f"gt_boxes is a {type(gt_boxes).__name__} but {name} is a {type(value).__name__}"
             raise ValueError(f"{kinds}; pass padded tensors for both, or lists with a tensor for each image")
     if isinstance(gt_boxes, Tensor):
+        if gt_boxes.shape == (0,):  # torch.tensor([]), for one image without objects
+            gt_boxes = gt_boxes.view(0, 4)
         return gt_boxes, gt_labels, gt_centers  # type: ignore[return-value]
     return (
         _pad("gt_boxes", gt_boxes, gt_boxes, (4,), pred_boxes),
@@ -106,23 +115,19 @@ def check(problem: Problem) -> None:
         gt_centers=gt_centers,
     )
     candidates_contract.check(anchors, gt_boxes, problem.center_radius, problem.box_format)
-    check_box_rows("pred_boxes", pred_boxes, "A")
+    check_predictions(pred_boxes, pred_cls, pred_obj)
 
     *batch, count, _ = pred_boxes.shape
     *gt_batch, boxes, _ = gt_boxes.shape
-    classes = pred_cls.shape[-1] if pred_cls.dim() else 0
     if count != anchors.shape[0]:
         sizes = f"pred_boxes has {count} anchors but anchors has {anchors.shape[0]}"
         raise ValueError(f"{sizes}; build anchor_grid with this batch's image size and the model's strides")
-    check_shape("pred_cls", pred_cls, (*batch, count, classes), "the classes come last, after pred_boxes' anchors")
-    if pred_obj is not None and pred_obj.shape != (*batch, count, 1):
-        check_shape("pred_obj", pred_obj, (*batch, count), "one score for each of pred_boxes' anchors, or None")
     if gt_batch != batch:
         check_shape("gt_boxes", gt_boxes, (*batch, boxes, 4), "the same images as pred_boxes")
     check_shape("gt_labels", gt_labels, (*batch, boxes), "one label for each of gt_boxes")
     if gt_centers is not None:
         check_shape("gt_centers", gt_centers, (*batch, boxes, 2), "one point for each of gt_boxes")
-    check_counts(classes=classes)
+    check_counts(classes=pred_cls.shape[-1])
 
 
 def positive_slots(problem: Problem) -> int:

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from fastdet import reference
 from fastdet.backends import BACKENDS, launcher
@@ -27,23 +28,16 @@ def box_iou(
     broadcast. Sides are clamped at 0, and 0/0 is 0. A pair with a non-finite coordinate scores NaN and adds
     nothing to the gradients. The result is float32, or float64 if either input is.
     """
-    scores: Tensor
-    if _may_need_gradient(boxes1, boxes2):
-        scores = _op(boxes1, boxes2, kind, aligned, box_format)
+    # A registered op has only a backward pass: forward mode would silently get zeros from it.
+    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+        return reference.box_iou(boxes1, boxes2, kind=kind, aligned=aligned, box_format=box_format)
+    is_plain = not torch.compiler.is_compiling() and type(boxes1) is type(boxes2) is Tensor
+    if is_plain and not (boxes1.requires_grad or boxes2.requires_grad):
+        with torch._C._AutoDispatchBelowAutograd():  # on small inputs, autograd's layer is a third of the call
+            scores: Tensor = _op(boxes1, boxes2, kind, aligned, box_format)
     else:
-        with torch._C._AutoDispatchBelowAutograd():  # on small inputs, autograd's layer is half of the call
-            scores = _op(boxes1, boxes2, kind, aligned, box_format)
+        scores = _op(boxes1, boxes2, kind, aligned, box_format)
     return scores
-
-
-def _may_need_gradient(boxes1: Tensor, boxes2: Tensor) -> bool:
-    return (
-        torch.compiler.is_compiling()
-        or not (type(boxes1) is type(boxes2) is Tensor)
-        or boxes1.requires_grad
-        or boxes2.requires_grad
-        or torch._C._are_functorch_transforms_active()  # vmap hides requires_grad
-    )
 
 
 def _allocate(boxes1: Tensor, boxes2: Tensor, kind: str, aligned: bool, box_format: str) -> Tensor:

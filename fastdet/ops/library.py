@@ -9,10 +9,18 @@ LIBRARY = torch.library.Library("fastdet", "DEF")
 
 
 def register(
-    schema: str, *, run: Callable[..., Any], fake: Callable[..., Any], differentiable: bool = False
+    schema: str,
+    *,
+    run: Callable[..., Any],
+    fake: Callable[..., Any],
+    differentiable: bool = False,
+    reads_on_host: bool = False,
 ) -> Callable[..., Any]:
     """Define an op for every device. `run` and `fake` check their arguments: callers may skip the wrapper."""
-    name = LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    tags = [torch.Tag.pt2_compliant_tag]
+    if reads_on_host:  # for the size of its result
+        tags += [torch.Tag.dynamic_output_shape, torch.Tag.cudagraph_unsafe]
+    name = LIBRARY.define(schema, tags=tags)
     LIBRARY.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"fastdet::{name}", fake, lib=LIBRARY)
     if not differentiable:

@@ -4,7 +4,7 @@ from torch import Tensor
 
 from fastdet.backends import launcher
 from fastdet.contract import simota as contract
-from fastdet.contract.common import BOX_FORMATS
+from fastdet.contract.common import BOX_FORMATS, check_flag, one_per_anchor
 from fastdet.contract.simota import CANDIDATE_RULES, Assignment, PerImage, Problem
 from fastdet.ops.library import register
 from fastdet.reference.simota import solve
@@ -34,6 +34,7 @@ def simota_assign(
     predictions, the ground truth and the result. One image may leave out B everywhere. Ties go to the lower
     index, and nothing has a gradient. docs/ops.md gives the exact rules.
     """
+    check_flag("from_logits", from_logits)
     truth = contract.pad_ground_truth(pred_boxes, gt_boxes, gt_labels, gt_centers)
     radius = contract.radius_or_default(center_radius, candidates)
     options = box_format, from_logits, candidates, radius, topk, iou_weight, cls_weight
@@ -50,13 +51,10 @@ def _run(*arguments: Any) -> Assignment:
     if not (launch := launcher(problem.pred_boxes.device, "simota_assign")):
         return solve(problem)
     result = _allocate(problem)
-    pred_obj = problem.pred_obj
-    if pred_obj is not None and pred_obj.dim() == problem.pred_boxes.dim():
-        pred_obj = pred_obj.squeeze(-1)
     launch(
         problem.pred_boxes,
         problem.pred_cls,
-        pred_obj,
+        one_per_anchor(problem.pred_obj, problem.pred_boxes),
         problem.anchors,
         problem.gt_boxes,
         problem.gt_labels,

@@ -18,8 +18,8 @@ def anchor_grid(
     """
     if not isinstance(size, Sequence) or len(size) != 2 or size[0] < 0 or size[1] < 0:
         raise ValueError(f"size is {size} but must be (height, width), such as images.shape[-2:]")
-    if len(strides) == 0 or not all(stride > 0 for stride in strides):
-        raise ValueError(f"strides is {strides} but must hold a number above 0 for each level")
+    if isinstance(strides, int) or len(strides) == 0 or any(isinstance(s, Sequence) or not s > 0 for s in strides):
+        raise ValueError(f"strides is {strides} but must hold one number above 0 for each level, such as (8, 16, 32)")
     levels = []
     for stride in strides:
         y, x = (

@@ -133,3 +133,12 @@ def test_results_do_not_depend_on_the_thread_count(backend, set_threads, rows, c
         results.append((backend(fastdet.box_iou, a, b), *backend(gradients, fastdet.box_iou, a, b, upstream)))
     assert_identical(*results)
     assert_identical(results[0][0], reference.box_iou(a, b))
+
+
+def test_half_precision_denormals_survive_flushing(backend):
+    boxes = torch.tensor([[0, 0, 2**-23, 1], [0, 0, 2**-22, 1]], dtype=torch.half)
+    torch.set_flush_denormal(True)
+    try:
+        assert backend(fastdet.box_iou, boxes[:1], boxes[1:]).item() == 0.5
+    finally:
+        torch.set_flush_denormal(False)

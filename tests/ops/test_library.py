@@ -2,6 +2,8 @@
 
 import inspect
 import multiprocessing
+import os
+import sys
 
 import pytest
 import torch
@@ -32,9 +34,7 @@ def test_the_reference_has_the_same_signature(name):
 @each_device
 def test_opcheck(name, device):
     call = calls.example(name, device=device)
-    outcomes = torch.library.opcheck(
-        getattr(torch.ops.fastdet, name), (*with_gradients(call.tensors), *call.op_options)
-    )
+    outcomes = torch.library.opcheck(call.op, (*with_gradients(call.tensors), *call.op_arguments))
     assert set(outcomes.values()) == {"SUCCESS"}
 
 
@@ -141,3 +141,58 @@ def test_a_device_without_kernels_has_gradients(use_kernels):
     expected = torch.autograd.grad(call.run(*boxes).sum(), boxes)
     use_kernels("cpu", None)
     torch.testing.assert_close(torch.autograd.grad(call.run(*boxes).sum(), boxes), expected)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_forward_mode_and_function_transforms():
+    a, b = random_boxes(3, size=5) + torch.tensor([0, 0, 5, 5]), random_boxes(4, size=5)
+
+    def total(boxes):
+        return fastdet.box_iou(boxes, b, kind="giou").sum()
+
+    (expected,) = torch.autograd.grad(total(leaf := a.clone().requires_grad_()), leaf)
+    compiled = torch.compile(torch.func.grad(total), fullgraph=True, backend="aot_eager")
+    for transformed in torch.func.jacfwd(total), torch.func.grad(total), compiled:
+        torch.testing.assert_close(transformed(a), expected)
+    with torch.autograd.forward_ad.dual_level():
+        dual = total(torch.autograd.forward_ad.make_dual(a, a))
+        torch.testing.assert_close(torch.autograd.forward_ad.unpack_dual(dual).tangent, (expected * a).sum())
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_small_job_leaves_torchs_threads_running(set_threads):
+    set_threads(4)
+    scene, large = scenes.generate(images=2, size=96, boxes=40), torch.zeros(1 << 20)
+    large.add_(1)
+    before = set(os.listdir("/proc/self/task"))
+    for _ in range(3):
+        fastdet.simota_assign(*scene)
+        large.add_(1)
+    assert set(os.listdir("/proc/self/task")) <= before
+
+
+def test_opcheck_of_uncapped_postprocess():
+    call = calls.example("postprocess")
+    arguments = *call.tensors, *call.op_arguments[:3], None, *call.op_arguments[4:]
+    assert set(torch.library.opcheck(torch.ops.fastdet.postprocess_uncapped, arguments).values()) == {"SUCCESS"}
+
+
+@each_device
+def test_compiled_suppression_with_no_one_or_many_survivors(device):
+    def detect(boxes, scores):
+        passing = scores > 0.5
+        some = boxes[passing], scores[passing]
+        kept = fastdet.nms(*some, 0.5), fastdet.batched_nms(*some, some[1].round().long(), 0.5)
+        soft, new_scores = fastdet.soft_nms(boxes, scores, min_score=0.5)
+        options = {"from_logits": False, "score_threshold": 0.5}
+        found = [fastdet.postprocess(boxes, scores[:, None], max_detections=cap, **options) for cap in (5, None)]
+        return [some[0][index] for index in kept], boxes[soft] + new_scores[:, None], [f.scores * 2 for f in found]
+
+    torch.compiler.reset()
+    compiled, boxes = torch.compile(detect, fullgraph=True), random_boxes(30, size=1000).to(device)
+    for survivors in 20, 1, 0:
+        scores = (torch.arange(30, device=device) < survivors) * 0.75
+        expected = detect(boxes, scores)
+        assert min(survivors, 2) == min(len(expected[1]), 2)
+        with torch.compiler.set_stance("default" if survivors == 20 else "fail_on_recompile"):
+            assert_identical(compiled(boxes, scores), expected)

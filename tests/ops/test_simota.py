@@ -199,3 +199,17 @@ def test_offsets_past_32_bits(backend):
     far_apart = torch.empty_strided(scene.pred_cls.shape, (2**31 + 8, 3, 1), dtype=torch.half, device=backend.device)
     result = fastdet.simota_assign(*scene.to(backend.device)._replace(pred_cls=far_apart.copy_(scene.pred_cls)))
     assert_identical(result.gt_index.cpu(), expected.gt_index)
+
+
+def test_many_anchors(backend):
+    # More groups of tiles than a SIMD batch holds, and more tiles and chunks than a block takes at once.
+    scene = scenes.generate(images=1, size=960, classes=1, boxes=3)
+    scene.gt_boxes[0, 0] = torch.tensor([900, 945, 903, 948])  # so small that it borrows
+    assert_right(backend(fastdet.simota_assign, *scene), *scene)
+
+
+def test_one_image_without_objects_may_pass_an_empty_tensor(backend):
+    scene = scenes.generate(images=1, size=32)
+    predictions = (tensor[0] for tensor in scene[:3])
+    result = backend(fastdet.simota_assign, *predictions, scene.anchors, torch.tensor([]), torch.tensor([]))
+    assert result.gt_index.tolist() == [-1] * 21

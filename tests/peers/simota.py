@@ -14,7 +14,6 @@ from unittest import mock
 import torch
 
 from tests.inputs import from_corners
-from tests.peers import mmcv_shim
 
 # Where scripts/install-peers puts it: it shares its import name with today's YOLOX.
 YOLOX_030 = Path(os.environ.get("FASTDET_YOLOX_030", Path(sys.prefix, "yolox-0.3.0")))
@@ -28,6 +27,8 @@ def _images(scene):
 
 
 def mmdet(scene):
+    from tests.peers import mmcv_shim
+
     mmcv_shim.install()
     from mmdet.models.task_modules.assigners import SimOTAAssigner
     from mmengine.structures import InstanceData

@@ -26,6 +26,8 @@ def test_it_is_the_grid_of_real_outputs(real_scene):
         ((3, 64, 64), (8,), "size"),
         ((-1, 8), (8,), "size"),
         ((8, 8), (), "strides"),
+        ((8, 8), 8, "strides"),
+        ((8, 8), [(8, 8)], "strides"),
         ((8, 8), (0,), "strides"),
     ],
 )

@@ -1,0 +1,25 @@
+// When one box suppresses another, and by how much it lowers a score.
+#pragma once
+
+#include "core/backend.h"
+#include "core/box_hull.h"
+#include "core/ranking.h"
+
+namespace fastdet {
+
+// The same both ways round. Never true for an empty, inverted or non-finite box, as `threshold` is not negative.
+template <class T> FASTDET_INLINE auto suppresses(const Shape<T>& a, const Shape<T>& b, IouKind kind, T threshold) {
+  return (kind == IouKind::Diou ? overlap_score<IouKind::Diou>(a, b) : overlap_score<IouKind::Iou>(a, b)) > threshold;
+}
+
+// Whether float32 would round some of these scores together.
+FASTDET_INLINE bool is_wide(const Tensor& scores) {
+  return scores.dtype == DType::Float64 || scores.dtype == DType::Int64 || scores.dtype == DType::Int32;
+}
+
+// Soft-NMS works in float64, where the back ends' own exps agree far beyond what orders float32 scores.
+template <class T> FASTDET_INLINE T decay(const SoftNms& op, T iou) {
+  return op.gaussian ? exp(-(iou * iou) / T(op.sigma)) : select(iou > T(op.threshold), T(1) - iou, T(1));
+}
+
+}  // namespace fastdet

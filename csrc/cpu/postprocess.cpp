@@ -1,0 +1,206 @@
+// postprocess: list each image's candidates, then suppress only as many of the best as it takes.
+#include "core/postprocess.h"
+
+#include "cpu/load.h"
+#include "cpu/nms.h"
+#include "cpu/runtime.h"
+#include "cpu/sort.h"
+
+namespace fastdet::FASTDET_ISA {
+namespace {
+
+constexpr int kChunk = 512;
+
+// One image's candidates. Pairs that pass the cheap test wait here until they fill some batches.
+class Lister {
+ public:
+  Lister(const Detect& op, const Screen& screen, int64_t image, Detection* list)
+      : op_(op), screen_(screen), image_(image), list_(list) {}
+
+  int64_t run() {
+    const Tensor& cls = op_.pred_cls;
+    const bool across_anchors = cls.size[2] < kLanes || (cls.stride[1] == 1 && cls.stride[2] != 1);
+    float scratch[kChunk];
+    for (float& obj : scratch) obj = screen_.certain();
+    for (int64_t first = 0; first < cls.size[1]; first += kChunk) {
+      const int count = int(min<int64_t>(kChunk, cls.size[1] - first));
+      const Tensor& from = op_.pred_obj;
+      const float* obj =
+          from.data ? view_run(from, offset_of(from, 0, image_, first), from.stride[2], count, kNaN, scratch) : scratch;
+      int32_t rows[kChunk];
+      int size = 0;
+      for (int i = 0; i < count; i += kLanes) {
+        for_each_bit(bits_of(screen_.may_pass(load(obj + i))) & low_bits(count - i),
+                     [&](int lane) { rows[size++] = i + lane; });
+      }
+      for (int i = 0, end; i < size; i = end) {
+        end = i + 1;
+        if (across_anchors) {
+          while (end < size && rows[end] - rows[end - 1] <= 2 * kLanes) ++end;
+          const int start = rows[i] / kLanes * kLanes;
+          scan_anchors(first + start, min<int>(round_up(rows[end - 1] + 1, kLanes), count) - start, obj + start);
+        } else {
+          if (i + 4 < size) prefetch_run(cls, offset_of(cls, image_, first + rows[i + 4], 0));
+          scan_classes(first + rows[i], obj[rows[i]]);
+        }
+      }
+    }
+    flush();
+    return listed_;
+  }
+
+ private:
+  // The lanes run along one anchor's classes.
+  void scan_classes(int64_t anchor, float obj) {
+    const Tensor& cls = op_.pred_cls;
+    float scratch[kChunk], best = kNaN;
+    int64_t best_label = 0;
+    for (int64_t first = 0; first < cls.size[2]; first += kChunk) {
+      const int count = int(min<int64_t>(kChunk, cls.size[2] - first));
+      const float* scores = view_run(cls, offset_of(cls, image_, anchor, first), cls.stride[2], count, kNaN, scratch);
+      if (op_.multi_label) {
+        for (int i = 0; i < count; i += kLanes) {
+          for_each_bit(bits_of(screen_.may_pass(load(scores + i), Floats(obj))),
+                       [&](int lane) { add(anchor, first + i + lane, scores[i + lane], obj); });
+        }
+        continue;
+      }
+      Floats lanes(-kInfinity);
+      for (int i = 0; i < count; i += kLanes) lanes = max_ignoring_nan(load(scores + i), lanes);
+      const float top = reduce_max(lanes);
+      if (top <= best || !screen_.may_pass(top, obj)) continue;
+      for (int i = 0; i < count; i += kTile) {
+        uint32_t bits = 0;
+        for (int j = 0; j < kTile && i + j < count; j += kLanes)
+          bits |= bits_of(load(scores + i + j) == Floats(top)) << j;
+        if (!bits) continue;
+        best = top, best_label = first + i + __builtin_ctz(bits);
+        break;
+      }
+    }
+    if (best == best) add(anchor, best_label, best, obj);
+  }
+
+  // The lanes run along consecutive anchors, a class at a time.
+  void scan_anchors(int64_t first, int count, const float* obj) {
+    const Tensor& cls = op_.pred_cls;
+    float scratch[kChunk], best[kChunk];
+    int32_t best_label[kChunk];
+    for (int i = 0; i < count; i += kLanes)
+      Floats(kNaN).store_unaligned(best + i), Batch<int32_t>(0).store_unaligned(best_label + i);
+    const auto add_passing = [&](const float* scores, auto label_of) {
+      for (int i = 0; i < count; i += kLanes) {
+        for_each_bit(bits_of(screen_.may_pass(load(scores + i), load(obj + i))),
+                     [&](int lane) { add(first + i + lane, label_of(i + lane), scores[i + lane], obj[i + lane]); });
+      }
+    };
+    for (int32_t label = 0; label < cls.size[2]; ++label) {
+      const float* scores = view_run(cls, offset_of(cls, image_, first, label), cls.stride[1], count, kNaN, scratch);
+      if (op_.multi_label) {
+        add_passing(scores, [&](int) { return label; });
+        continue;
+      }
+      for (int i = 0; i < count; i += kLanes) {
+        const Floats score = load(scores + i), so_far = load(best + i);
+        const auto is_better = is_better_class(score, so_far);
+        select(is_better, score, so_far).store_unaligned(best + i);
+        select(xsimd::batch_bool_cast<int32_t>(is_better), Batch<int32_t>(label), load(best_label + i))
+            .store_unaligned(best_label + i);
+      }
+    }
+    if (!op_.multi_label) add_passing(best, [&](int i) { return best_label[i]; });
+  }
+
+  FASTDET_INLINE void add(int64_t anchor, int64_t label, float cls, float obj) {
+    if (op_.wanted_classes.data && !is_wanted(op_.wanted_classes.data, op_.wanted_classes.size, label)) return;
+    anchor_[waiting_] = int32_t(anchor), label_[waiting_] = int32_t(label), cls_[waiting_] = cls, obj_[waiting_] = obj;
+    if (++waiting_ == kChunk) flush();
+  }
+
+  void flush() {
+    for (int i = waiting_; i % kLanesOf<double>; ++i) cls_[i] = obj_[i] = 0;
+    for (int i = 0; i < waiting_; i += kLanesOf<double>)
+      screen_.score(load(cls_ + i), load(obj_ + i)).store_unaligned(cls_ + i);
+    for (int i = 0; i < waiting_; ++i) {
+      const float score = float(cls_[i]);
+      list_[listed_] = DetectionOrder::by_score(score, int32_t(anchor_[i] * op_.pred_cls.size[2] + label_[i]));
+      listed_ += (score >= screen_.threshold) &
+                 is_finite(to_corners(read_box<float>(op_.pred_boxes, image_, anchor_[i]), op_.format));
+    }
+    waiting_ = 0;
+  }
+
+  const Detect& op_;
+  const Screen screen_;
+  const int64_t image_;
+  Detection* const list_;
+  int64_t listed_ = 0;
+  int waiting_ = 0;
+  int32_t anchor_[kChunk], label_[kChunk];
+  double cls_[kChunk], obj_[kChunk];
+};
+
+// NMS on the best few candidates gives exactly the start of NMS on all, so try more only if needed.
+int64_t suppress(const Detect& op, int64_t image, Detection* candidates, int64_t count,
+                 Suppressor<float, Detection>& suppressor) {
+  if (!count) return 0;
+  const int64_t classes = op.pred_cls.size[2];
+  for (int64_t loaded = 0, tried = 4 * op.slots;; loaded = tried, tried *= 4) {
+    if (count < 3 * tried) {
+      tried = count;
+    } else {
+      move_lowest_first(candidates + loaded, count - loaded, tried - loaded);
+    }
+    for (int64_t i = loaded; i < tried; ++i) {
+      const Located where = locate(candidates[i], classes);
+      suppressor.tree.boxes.set(i, to_corners(read_box<float>(op.pred_boxes, image, where.anchor), op.format));
+      suppressor.tree.labels[i] = where.label;
+    }
+    const auto kept =
+        suppressor.run(candidates, tried, op.class_agnostic ? 1 : int32_t(classes), IouKind::Iou, op.iou_threshold);
+    if (kept.count < op.slots && tried < count) continue;
+    memcpy(op.detections + image * op.slots, kept.ranks, min(kept.count, op.slots) * sizeof(Detection));
+    return min(kept.count, op.slots);
+  }
+}
+
+}  // namespace
+
+void detect(const Context& context, const Detect& op) {
+  const int64_t images = op.pred_cls.size[0], capacity = capacity_of(op);
+  for (int64_t image = 0; image < images; ++image) op.counts[image] = 0;
+  if (!images || !op.slots) return;
+  const int threads = int(min<int64_t>(min(context.threads, kMostThreads), images));
+  const Screen screen = Screen::of(op);
+  Detection* candidates;
+  Workspace::carve(context, [&](Workspace& workspace) { candidates = workspace.take<Detection>(images * capacity); });
+  parallel_for(threads, images, [&](int64_t image, int) {
+    op.counts[image] = Lister(op, screen, image, candidates + image * capacity).run();
+  });
+
+  int64_t most = 0;
+  for (int64_t image = 0; image < images; ++image) most = max(most, op.counts[image]);
+  Suppressor<float, Detection> suppressors[kMostThreads];
+  Workspace::Spare spare;
+  Workspace::carve(
+      context,
+      [&](Workspace& workspace) {
+        for (int i = 0; i < threads; ++i) suppressors[i] = {workspace, most};
+      },
+      &spare);
+  parallel_for(threads, images, [&](int64_t image, int worker) {
+    op.counts[image] = suppress(op, image, candidates + image * capacity, op.counts[image], suppressors[worker]);
+  });
+}
+
+void write_detections(const Context& context, const WriteDetections& op) {
+  parallel_ranges(context.threads, op.pred_boxes.size[0], divide_up(1 << 13, op.slots + 1),
+                  [&](int64_t begin, int64_t end, int) {
+                    const WriteDetections own = op;  // a copy that the stores cannot alias
+                    for (int64_t image = begin; image < end; ++image) {
+                      for (int64_t slot = 0; slot < own.slots; ++slot) write_detection(own, image, slot);
+                    }
+                  });
+}
+
+}  // namespace fastdet::FASTDET_ISA
