@@ -7,7 +7,6 @@ import pytest
 import torch
 
 import fastdet
-from fastdet import scenes
 from tests import calls
 from tests.inputs import assert_identical
 
@@ -54,12 +53,13 @@ def test_nothing_waits_for_the_device(name):
     torch.cuda.synchronize()
 
 
-def test_simota_makes_three_launches():
-    scene = scenes.generate(images=2).to("cuda")
+@pytest.mark.parametrize(("name", "launches"), [("simota_assign", 3), ("postprocess", 4)])
+def test_the_number_of_launches(name, launches):
+    call = calls.example(name, device="cuda")
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        fastdet.simota_assign(*scene)
+        call.run()
         torch.cuda.synchronize()
-    assert sum(event.device_type == torch.autograd.DeviceType.CUDA for event in profile.events()) == 3
+    assert sum(event.device_type == torch.autograd.DeviceType.CUDA for event in profile.events()) == launches
 
 
 @each_op

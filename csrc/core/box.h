@@ -50,6 +50,11 @@ template <class T> FASTDET_INLINE Box<T> intersection(const Box<T>& a, const Box
   return {max(a.x1, b.x1), max(a.y1, b.y1), min(a.x2, b.x2), min(a.y2, b.y2)};
 }
 
+// True whenever the intersection has an area.
+template <class T> FASTDET_INLINE auto overlaps(const Box<T>& a, const Box<T>& b) {
+  return (a.x1 < b.x2 && b.x1 < a.x2) && (a.y1 < b.y2 && b.y1 < a.y2);
+}
+
 template <class T> FASTDET_INLINE Box<T> hull(const Box<T>& a, const Box<T>& b) {
   return {min(a.x1, b.x1), min(a.y1, b.y1), max(a.x2, b.x2), max(a.y2, b.y2)};
 }

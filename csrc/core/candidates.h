@@ -59,7 +59,7 @@ template <class T> FASTDET_INLINE AnchorHull<T> merge(const AnchorHull<T>& a, co
 
 // For a hull, "in" means that one of its anchors may be. Rounding is monotonic, so none is missed.
 template <class T> FASTDET_INLINE auto in_box(const AnchorHull<T>& h, const Target<T>& t) {
-  return (h.points.x2 > t.box.x1 && h.points.x1 < t.box.x2) && (h.points.y2 > t.box.y1 && h.points.y1 < t.box.y2);
+  return overlaps(h.points, t.box);
 }
 
 template <class T> FASTDET_INLINE auto in_center(const AnchorHull<T>& h, const Target<T>& t) {

@@ -105,8 +105,7 @@ template <class Real> void BoxTree<Real>::build(int64_t count, int32_t classes) 
   }
   for (int64_t i = 0; i < count; ++i) to.set(i, from.at(int32_t(order[i])));
   if (classes > 1) {
-    // As a float's bits: exact, and in the same order, up to 2^30.
-    for (int64_t i = 0; i < count; ++i) label[i] = bit_cast<float>(labels[int32_t(order[i])] + 0x00800000);
+    for (int64_t i = 0; i < count; ++i) label[i] = as_ordered_float(labels[int32_t(order[i])]);
   } else {
     memset(label, 0, count * sizeof(Real));
   }
@@ -128,9 +127,26 @@ template <class Real> void BoxTree<Real>::build(int64_t count, int32_t classes) 
     }
     depth_ = int(level);
     if (width <= 1) return;
-    for (int64_t i = width; i < round_up(width, kTile); ++i)
-      branches_[level].set(i, Branch<Real>{BoxHull<Real>::empty(), kInfinity, 0});
+    for (int64_t i = width; i < round_up(width, kTile); ++i) branches_[level].set(i, Branch<Real>::empty());
   }
+}
+
+template <class Real> bool BoxTree<Real>::find_vicinity(int32_t tile, Vicinity& vicinity) const {
+  if (!depth_) return false;
+  const auto own = splat(branches_[0].at(tile));
+  const auto found = vicinity.branches.view();
+  for (int i = 0; i < kTile; i += kLanesOf<Real>) found.set(i, Branch<Batch<Real>>::empty());
+  int size = 0;
+  descend(
+      [&](const auto& others) {
+        return overlaps(own.hull.box, others.hull.box) && others.min_label <= own.max_label &&
+               others.max_label >= own.min_label;
+      },
+      [&](int32_t other) {
+        if (size < kTile) vicinity.tiles[size] = other, found.set(size, branches_[0].at(other));
+        ++size;
+      });
+  return (vicinity.size = size) <= kTile;
 }
 
 template class BoxTree<float>;

@@ -9,6 +9,9 @@
 
 namespace fastdet::FASTDET_ISA {
 
+// Exact, and in the same order, for numbers below 2^30: so that integers can share a batch with boxes.
+FASTDET_INLINE float as_ordered_float(int32_t number) { return bit_cast<float>(number + 0x00800000); }
+
 template <class T> struct Entry {
   Box<T> box;  // nowhere() unless it can overlap another
   T area, label;
@@ -19,6 +22,8 @@ template <class T> struct Entry {
 template <class T> struct Branch {
   BoxHull<T> hull;
   T min_label, max_label;
+
+  static FASTDET_INLINE Branch empty() { return {BoxHull<T>::empty(), T(kInfinity), T(0)}; }
 };
 
 template <class T> FASTDET_INLINE Branch<T> merge(const Branch<T>& a, const Branch<T>& b) {
@@ -52,6 +57,35 @@ template <class Real> class BoxTree {
 
   // Calls `visit(tile)` wherever a present box of the same label may have an IoU above `threshold`.
   template <class Visit> FASTDET_INLINE void search(const Entry<Batch<Real>>& near, Real threshold, Visit visit) const {
+    descend([&](const auto& branches) { return may_match(near, branches, threshold); }, visit);
+  }
+
+  // The tiles that one tile overlaps. Its boxes need search only those, and not the whole tree.
+  struct Vicinity {
+    int size;
+    int32_t tiles[kTile];
+    LocalColumns<Branch, Real, kTile> branches;
+  };
+
+  // False if there are too many.
+  bool find_vicinity(int32_t tile, Vicinity& vicinity) const;
+
+  template <class Visit>
+  FASTDET_INLINE void search(Vicinity& vicinity, const Entry<Batch<Real>>& near, Real threshold, Visit visit) const {
+    uint32_t found = 0;
+    for (int i = 0; i < vicinity.size; i += kLanesOf<Real>)
+      found |= bits_of(may_match(near, vicinity.branches.view().batch(i), threshold)) << i;
+    for_each_bit(found, [&](int i) { visit(vicinity.tiles[i]); });
+  }
+
+ private:
+  static FASTDET_INLINE auto may_match(const Entry<Batch<Real>>& near, const Branch<Batch<Real>>& branches,
+                                       Real threshold) {
+    return may_exceed(near.box, branches.hull, Batch<Real>(threshold)) && branches.min_label <= near.label &&
+           branches.max_label >= near.label;
+  }
+
+  template <class Test, class Visit> FASTDET_INLINE void descend(Test test, Visit visit) const {
     if (!depth_) return visit(0);
     struct Node {
       int32_t level, index;
@@ -61,11 +95,8 @@ template <class Real> class BoxTree {
       const Node node = stack[--size];
       const auto& children = branches_[node.level - 1];
       const int32_t first = node.index * kTile;
-      const uint32_t found = present_[node.level][node.index] & tile_bits<Real>([&](int i) {
-                               const auto child = children.batch(first + i);
-                               return may_exceed(near.box, child.hull, Batch<Real>(threshold)) &&
-                                      child.min_label <= near.label && child.max_label >= near.label;
-                             });
+      const uint32_t found =
+          present_[node.level][node.index] & tile_bits<Real>([&](int i) { return test(children.batch(first + i)); });
       if (node.level == 1) {
         for_each_bit(found, [&](int i) { visit(first + i); });
       } else {
@@ -74,7 +105,6 @@ template <class Real> class BoxTree {
     }
   }
 
- private:
   static constexpr int kMostLevels = 6;  // 32^6 boxes
 
   void sort_boxes(int64_t count, int32_t classes);

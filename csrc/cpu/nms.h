@@ -1,8 +1,12 @@
-// Greedy NMS without sorting by score first.
+// Greedy NMS without sorting by score first. Two methods share the work:
 //
-// A box that outranks every remaining box that it overlaps is certain to be kept. So from any box,
-// climb to its best neighbour until there is none better; keep that one and remove its neighbours.
-// A box starts a climb at most once, boxes are visited in spatial order, and only the kept are sorted.
+// Sweeps. Keep the best box and test all the others against it. Nothing is faster while each kept
+// box removes a good share of them.
+//
+// Climbs, for what is left. A box that outranks every remaining box that it overlaps is certain to be
+// kept. So from any box, climb to its best neighbour until there is none better; keep that one and
+// remove its neighbours. No box is climbed to twice, boxes are visited in spatial order, and only the
+// kept are sorted.
 #pragma once
 
 #include "cpu/box_tree.h"
@@ -14,15 +18,14 @@ template <class Real, class Rank> class Suppressor {
   Suppressor() = default;
   Suppressor(Workspace& workspace, int64_t capacity);
 
-  BoxTree<Real> tree;  // the caller fills its boxes and labels
+  // For the caller to fill by index, before each run: `ranks`, and the tree's boxes and labels.
+  BoxTree<Real> tree;
+  Rank* ranks;
 
-  struct Kept {
-    const Rank* ranks;  // best first
-    int64_t count;
-  };
+  // Returns how many are kept, and leaves their ranks in `kept`, best first. `count` is above 0.
+  int64_t run(int64_t count, int32_t classes, IouKind kind, Real threshold);
 
-  // `ranks` goes by index. `count` is above 0.
-  Kept run(const Rank* ranks, int64_t count, int32_t classes, IouKind kind, Real threshold);
+  Rank* kept;
 
  private:
   struct Neighbours {
@@ -30,12 +33,13 @@ template <class Real, class Rank> class Suppressor {
     uint32_t bits;
   };
 
-  template <IouKind Kind> void mark_kept(const Rank* ranks, Real threshold);
+  template <IouKind Kind> int64_t sweep(int64_t& count, Real threshold);
+  template <IouKind Kind> void climb(Real threshold);
 
-  int32_t* climb_;  // positions, each outranked by the next
+  Real* priorities_;  // the leading bits of the ranks; infinite once a sweep has dealt with a box
+  int32_t* path_;     // positions, each outranked by the next
   Neighbours* neighbours_;
   uint32_t* is_kept_;  // a bit for each index
-  Rank *kept_, *spare_;
 };
 
 }  // namespace fastdet::FASTDET_ISA

@@ -9,7 +9,8 @@
 namespace fastdet::FASTDET_ISA {
 namespace {
 
-constexpr int kChunk = 512;
+constexpr int kChunk = 1024, kRowsAhead = 4;
+constexpr float kCounting[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
 
 // One image's candidates. Pairs that pass the cheap test wait here until they fill some batches.
 class Lister {
@@ -33,16 +34,17 @@ class Lister {
         for_each_bit(bits_of(screen_.may_pass(load(obj + i))) & low_bits(count - i),
                      [&](int lane) { rows[size++] = i + lane; });
       }
-      for (int i = 0, end; i < size; i = end) {
-        end = i + 1;
-        if (across_anchors) {
-          while (end < size && rows[end] - rows[end - 1] <= 2 * kLanes) ++end;
+      if (across_anchors) {
+        for (int i = 0, end; i < size; i = end) {
+          for (end = i + 1; end < size && rows[end] - rows[end - 1] <= 2 * kLanes;) ++end;
           const int start = rows[i] / kLanes * kLanes;
           scan_anchors(first + start, min<int>(round_up(rows[end - 1] + 1, kLanes), count) - start, obj + start);
-        } else {
-          if (i + 4 < size) prefetch_run(cls, offset_of(cls, image_, first + rows[i + 4], 0));
-          scan_classes(first + rows[i], obj[rows[i]]);
         }
+        continue;
+      }
+      for (int i = -kRowsAhead; i < size; ++i) {
+        if (i + kRowsAhead < size) prefetch_run(cls, offset_of(cls, image_, first + rows[i + kRowsAhead], 0));
+        if (i >= 0) scan_classes(first + rows[i], obj[rows[i]]);
       }
     }
     flush();
@@ -67,18 +69,15 @@ class Lister {
       }
       Floats lanes(-kInfinity);
       for (int i = 0; i < count; i += kLanes) lanes = max_ignoring_nan(load(scores + i), lanes);
-      const float top = reduce_max(lanes);
-      if (top <= best || !screen_.may_pass(top, obj)) continue;
-      for (int i = 0; i < count; i += kTile) {
-        uint32_t bits = 0;
-        for (int j = 0; j < kTile && i + j < count; j += kLanes)
-          bits |= bits_of(load(scores + i + j) == Floats(top)) << j;
-        if (!bits) continue;
-        best = top, best_label = first + i + __builtin_ctz(bits);
-        break;
-      }
+      const float top = highest_lane(lanes);
+      // No early exit: where it would fall is unpredictable.
+      Floats place(kInfinity), places = load(kCounting);
+      for (int i = 0; i < count; i += kLanes, places += Floats(kLanes))
+        place = min(place, select(load(scores + i) == Floats(top), places, Floats(kInfinity)));
+      const float first_place = lowest_lane(place);
+      if (first_place < kInfinity && is_better_class(top, best)) best = top, best_label = first + int(first_place);
     }
-    if (best == best) add(anchor, best_label, best, obj);
+    if (screen_.may_pass(best, obj)) add(anchor, best_label, best, obj);
   }
 
   // The lanes run along consecutive anchors, a class at a time.
@@ -145,22 +144,22 @@ int64_t suppress(const Detect& op, int64_t image, Detection* candidates, int64_t
                  Suppressor<float, Detection>& suppressor) {
   if (!count) return 0;
   const int64_t classes = op.pred_cls.size[2];
-  for (int64_t loaded = 0, tried = 4 * op.slots;; loaded = tried, tried *= 4) {
+  for (int64_t chosen = 0, tried = 4 * op.slots;; chosen = tried, tried *= 4) {
     if (count < 3 * tried) {
       tried = count;
     } else {
-      move_lowest_first(candidates + loaded, count - loaded, tried - loaded);
+      move_lowest_first(candidates + chosen, count - chosen, tried - chosen);
     }
-    for (int64_t i = loaded; i < tried; ++i) {
+    for (int64_t i = 0; i < tried; ++i) {
       const Located where = locate(candidates[i], classes);
       suppressor.tree.boxes.set(i, to_corners(read_box<float>(op.pred_boxes, image, where.anchor), op.format));
-      suppressor.tree.labels[i] = where.label;
+      suppressor.tree.labels[i] = where.label, suppressor.ranks[i] = candidates[i];
     }
-    const auto kept =
-        suppressor.run(candidates, tried, op.class_agnostic ? 1 : int32_t(classes), IouKind::Iou, op.iou_threshold);
-    if (kept.count < op.slots && tried < count) continue;
-    memcpy(op.detections + image * op.slots, kept.ranks, min(kept.count, op.slots) * sizeof(Detection));
-    return min(kept.count, op.slots);
+    const int64_t kept =
+        suppressor.run(tried, op.class_agnostic ? 1 : int32_t(classes), IouKind::Iou, op.iou_threshold);
+    if (kept < op.slots && tried < count) continue;
+    memcpy(op.detections + image * op.slots, suppressor.kept, min(kept, op.slots) * sizeof(Detection));
+    return min(kept, op.slots);
   }
 }
 

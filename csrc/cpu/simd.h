@@ -118,6 +118,23 @@ FASTDET_INLINE Lanes swap_lanes(const Lanes& values, std::index_sequence<I...>) 
 #endif
 }
 
+template <size_t Distance = 1, class Lanes, class Combine>
+FASTDET_INLINE auto fold_lanes(const Lanes& values, Combine combine) {
+  if constexpr (Distance == Lanes::size) {
+    return typename Lanes::value_type(values.data[0]);
+  } else {
+    return fold_lanes<2 * Distance>(
+        combine(values, swap_lanes<Distance>(values, std::make_index_sequence<Lanes::size>())), combine);
+  }
+}
+
+template <class Lanes> FASTDET_INLINE auto lowest_lane(const Lanes& values) {
+  return fold_lanes(values, [](const Lanes& a, const Lanes& b) { return min(a, b); });
+}
+template <class Lanes> FASTDET_INLINE auto highest_lane(const Lanes& values) {
+  return fold_lanes(values, [](const Lanes& a, const Lanes& b) { return max(a, b); });
+}
+
 // Folds a batch of records into one, by their own `merge`.
 template <size_t Distance = 1, template <class> class Record, class Lanes>
 FASTDET_INLINE auto merge_lanes(const Record<Lanes>& lanes) {

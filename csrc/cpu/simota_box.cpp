@@ -101,7 +101,7 @@ int32_t BoxMatcher::find_k(const Shortlist& preferred) {
       bound.store_unaligned(bounds + i);
       lanes = max(lanes, bound);
     }
-    const float bound = reduce_max(lanes);
+    const float bound = highest_lane(lanes);
     best_group = bound > highest_bound ? group : best_group, highest_bound = max(highest_bound, bound);
   });
   best_tile_ = best_group < 0 ? -1 : best_group * kTile + __builtin_ctz(tile_bits([&](int i) {
@@ -230,7 +230,7 @@ void BoxMatcher::rank(Shortlist& list, bool preferred) {
   };
   float cutoff = kInfinity;
   if (best_.missing() && best_.missing() < size) {
-    const float best = reduce_max(top);
+    const float best = highest_lane(top);
     cutoff = reached_by(merit, size, best_.missing(), best - 4, best);
     offer(cutoff, INT32_MAX, kInfinity);
   }

@@ -24,7 +24,7 @@ struct Tournament {
     const double* own = scores + tile * kTile;
     Doubles lanes = load(own);
     for (int i = kLanesOf<double>; i < kTile; i += kLanesOf<double>) lanes = max(lanes, load(own + i));
-    const double top = reduce_max(lanes);
+    const double top = highest_lane(lanes);
     Contestant best{Order::kNone, 0};
     for_each_bit(tree.present(tile) & tile_bits<double>([&](int i) { return load(own + i) == Doubles(top); }),
                  [&](int i) {

@@ -30,9 +30,7 @@ template <class Real, class Source> struct Suppressor {
 
   FASTDET_DEVICE bool collide(const Entry<Real>& a, const Entry<Real>& b) const {
     // Most pairs are apart, and need no division.
-    if (a.label != b.label ||
-        !(a.box.x1 < b.box.x2 && b.box.x1 < a.box.x2 && a.box.y1 < b.box.y2 && b.box.y1 < a.box.y2))
-      return false;
+    if (a.label != b.label || !overlaps(a.box, b.box)) return false;
     return suppresses(Shape<Real>{a.box, a.area, 0}, Shape<Real>{b.box, b.area, 0}, kind, threshold);
   }
 

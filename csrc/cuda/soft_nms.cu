@@ -37,7 +37,7 @@ __global__ void __launch_bounds__(kThreads) keep_and_decay(const SoftNms op, con
       double score = scratch.scores[i];
       if (!(score >= op.min_score)) continue;
       const Box<double> box = scratch.boxes[i].value;
-      if (area(intersection(last_kept, box)) > 0) scratch.scores[i] = score *= decay(op, pair_iou(last_kept, box));
+      if (overlaps(last_kept, box)) scratch.scores[i] = score *= decay(op, pair_iou(last_kept, box));
       if (score >= op.min_score) best = min(best, Order::by_score(score, i));
     }
     best = lowest_in_warp(best);

@@ -87,4 +87,6 @@ def ultralytics(require, scene, score_threshold, agnostic=False):
     """Rows are box, score, label."""
     peer(require, "torchvision")  # without which it takes a slower path
     outputs, suppress = ultralytics_outputs(scene), peer(require, "ultralytics.utils.nms").non_max_suppression
-    return _restoring(lambda x: suppress(x, score_threshold, 0.65, agnostic=agnostic, max_time_img=60), outputs, outputs[:, :4])
+    return _restoring(
+        lambda x: suppress(x, score_threshold, 0.65, agnostic=agnostic, max_time_img=60), outputs, outputs[:, :4]
+    )

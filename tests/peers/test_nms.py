@@ -45,7 +45,9 @@ def test_postprocess_agrees_with_ultralytics(require, real_scene, threshold, agn
     x = peers.ultralytics_outputs(real_scene).mT
     options = {"from_logits": False, "score_threshold": threshold, "class_agnostic": agnostic, "box_format": "cxcywh"}
     found = fastdet.postprocess(x[..., :4], x[..., 4:], **options)
-    for ours, theirs in zip(found.unpadded(), peers.ultralytics(require, real_scene, threshold, agnostic)(), strict=True):
+    for ours, theirs in zip(
+        found.unpadded(), peers.ultralytics(require, real_scene, threshold, agnostic)(), strict=True
+    ):
         assert_same_rows(ours, theirs[:, :4], theirs[:, 4], theirs[:, 5])
 
 
