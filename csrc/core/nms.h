@@ -17,9 +17,12 @@ FASTDET_INLINE bool is_wide(const Tensor& scores) {
   return scores.dtype == DType::Float64 || scores.dtype == DType::Int64 || scores.dtype == DType::Int32;
 }
 
+// For float64, where it is 0 or infinite beyond these bounds anyway. xsimd's exp casts its argument to an integer.
+template <class T> FASTDET_INLINE T bounded_exp(T x) { return exp(min(max(x, T(-800)), T(800))); }
+
 // Soft-NMS works in float64, where the back ends' own exps agree far beyond what orders float32 scores.
 template <class T> FASTDET_INLINE T decay(const SoftNms& op, T iou) {
-  return op.gaussian ? exp(-(iou * iou) / T(op.sigma)) : select(iou > T(op.threshold), T(1) - iou, T(1));
+  return op.gaussian ? bounded_exp(-(iou * iou) / T(op.sigma)) : select(iou > T(op.threshold), T(1) - iou, T(1));
 }
 
 }  // namespace fastdet

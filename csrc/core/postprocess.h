@@ -37,8 +37,8 @@ struct Screen {
 
   // In float64, to be rounded to float32: every back end then gives the same bits, whatever its exp.
   template <class T> FASTDET_INLINE T score(T cls, T obj) const {
-    return from_logits ? T(1) / ((T(1) + exp(-cls)) * (T(1) + exp(-obj)))
-                       : clamp_probability(cls) * clamp_probability(obj);
+    if (!from_logits) return clamp_probability(cls) * clamp_probability(obj);
+    return T(1) / ((T(1) + bounded_exp(-cls)) * (T(1) + bounded_exp(-obj)));
   }
 };
 
