@@ -7,10 +7,11 @@ import pytest
 import torch
 
 import fastdet
+from benchmarks.measure import peak_bytes
 
 OURS = "fastdet"
 RESULTS = collections.defaultdict(lambda: collections.defaultdict(dict))  # table -> row -> column -> seconds
-TARGETS = {}
+TARGETS, LIMITS = {}, {}
 NOTES = []
 
 
@@ -29,9 +30,12 @@ def device(request):
 
 @pytest.fixture
 def race(benchmark):
-    """`race(table, row, contender, run)` times `run`; fastdet is to be `target` times as fast as it."""
+    """`race(table, row, contender, run)` times `run`; fastdet is to be `target` times as fast as it.
 
-    def race(table, row, contender, run, *, device="cpu", target=None):
+    `gpu_seconds` is the most that it may take on an H100.
+    """
+
+    def race(table, row, contender, run, *, device="cpu", target=None, gpu_seconds=None):
         def finished():
             run()
             torch.cuda.synchronize()
@@ -41,14 +45,21 @@ def race(benchmark):
         benchmark(finished if device == "cuda" else run)
         RESULTS[table][row][contender] = statistics.median(benchmark.stats.stats.data)
         TARGETS[table, row, contender] = target
+        LIMITS[table, row, contender] = gpu_seconds if device == "cuda" else None
 
     return race
 
 
 @pytest.fixture
-def note():
-    """Adds a line below the tables."""
-    return NOTES.append
+def check_memory():
+    """Notes a call's peak memory below the tables. Unlike time it is repeatable, so too much is a failure."""
+
+    def check(what, run, device, most_mib):
+        mib = peak_bytes(run, device) / 2**20
+        NOTES.append(f"{what}, {device}: {mib:.1f} MiB at the peak, results included")
+        assert mib < most_mib
+
+    return check
 
 
 def duration(seconds):
@@ -61,7 +72,10 @@ def cell(table, row, contender):
     if contender not in times:
         return ""
     if contender.startswith(OURS) or OURS not in times:
-        return duration(times[contender])
+        limit = LIMITS[table, row, contender]
+        return duration(times[contender]) + (
+            f" (MISSES {duration(limit)})" if limit and times[contender] > limit else ""
+        )
     ratio, target = times[contender] / times[OURS], TARGETS[table, row, contender]
     verdict = f", MISSES {target}x" if target and ratio < target else ""
     return f"{duration(times[contender])} ({ratio:,.{0 if ratio >= 10 else 1}f}x{verdict})"

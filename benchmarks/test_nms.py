@@ -4,7 +4,6 @@ import pytest
 import torch
 
 import fastdet
-from benchmarks.measure import peak_bytes
 from tests import box_sets
 from tests.peers import nms as peers
 
@@ -57,7 +56,6 @@ def test_nms(race, require, device, make, count, name):
     ],
 )
 def test_awkward(race, require, device, make, threshold, name):
-    """One huge or far box may at most double the time of the disjoint ones."""
     scores = torch.linspace(0.1, 1, 10_000) if make is box_sets.chain else distinct_scores(10_000)
     run = contender_for(name, require, make(10_000).to(device), scores.to(device), threshold)
     row = f"{make.__name__.replace('_', ' ')}, threshold {threshold}"
@@ -101,9 +99,17 @@ def test_soft_nms(race, require, device, method, count, name):
     race("soft_nms", f"{count:,} clustered, {method}", name, run, device=device, target=2)
 
 
-def test_a_million_boxes(race, note, device):
-    """They are to fit in 200 MiB."""
+def test_a_million_boxes(race, check_memory, device):
     run = functools.partial(fastdet.nms, box_sets.disjoint(10**6).to(device), distinct_scores(10**6).to(device), 0.5)
     assert len(run()) == 10**6
     race("nms", "1,000,000 disjoint", "fastdet", run, device=device)
-    note(f"nms, {device}, a million boxes: {peak_bytes(run, device) / 2**20:.1f} MiB at the peak, result included")
+    check_memory("nms, a million boxes", run, device, 200)
+
+
+@pytest.mark.parametrize("name", ["fastdet", "all disjoint"])
+@pytest.mark.parametrize("make", [box_sets.one_huge_box, box_sets.one_far_box, box_sets.far_apart_groups])
+def test_outliers_at_most_double_the_time(race, device, make, name):
+    boxes = (make if name == "fastdet" else box_sets.disjoint)(100_000).to(device)
+    run = functools.partial(fastdet.nms, boxes, distinct_scores(100_000).to(device), 0.5)
+    assert len(run()) == 100_000
+    race("nms of 100,000 boxes", make.__name__.replace("_", " "), name, run, device=device, target=0.5)

@@ -56,14 +56,20 @@ def test_real_outputs(race, require, real_scene, device, threshold, name):
 
 @pytest.mark.parametrize("name", ["fastdet", "fastdet, graph replay"])
 def test_headline_batch(race, real_scene, device, name):
-    """On an H100, under 150 µs."""
     if device == "cpu" and name != "fastdet":
         pytest.skip("for the GPU")
     scene = real_scene._replace(
         **{field: torch.cat([getattr(real_scene, field)] * 8) for field in real_scene._fields[:3]}
     )
     run = from_logits(scene.to(device))
-    race("postprocess, 64 real images", "score 0.01", name, as_graph(run) if "graph" in name else run, device=device)
+    race(
+        "postprocess, 64 real images",
+        "score 0.01",
+        name,
+        as_graph(run) if "graph" in name else run,
+        device=device,
+        gpu_seconds=150e-6,
+    )
 
 
 @pytest.mark.parametrize("name", ["fastdet", "fastdet, no cap", "torchvision"])

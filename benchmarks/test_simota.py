@@ -5,7 +5,7 @@ import torch
 
 import fastdet
 from benchmarks import batched_simota
-from benchmarks.measure import as_graph, peak_bytes
+from benchmarks.measure import as_graph
 from fastdet import scenes
 from fastdet.reference.near_ties import unexplained_anchors
 from tests import awkward
@@ -117,19 +117,17 @@ def test_awkward(race, device, reshape, name):
 
 @pytest.mark.parametrize("name", ["fastdet", "fastdet, graph replay", "compiled"])
 def test_headline_batch(race, require, device, name):
-    """On an H100, fastdet is to take under 100 µs."""
     if device == "cpu" and name != "fastdet":
         pytest.skip("for the GPU")
     run = contender_for(name.partition(",")[0], generate(images=64).to(device), "box_or_center", require)
     run = as_graph(run) if "graph" in name else run
-    race("SimOTA, 64 images", "30 boxes each", name, run, device=device, target=10)
+    race("SimOTA, 64 images", "30 boxes each", name, run, device=device, target=10, gpu_seconds=100e-6)
 
 
-@pytest.mark.parametrize(("size", "boxes"), [(1280, 5000), (4064, 50_000)])
-def test_memory(race, note, device, size, boxes):
-    """Under 32 MiB for the first; the second has ten times its anchors and boxes."""
+@pytest.mark.parametrize(("size", "boxes", "most_mib"), [(1280, 5000, 32), (4064, 50_000, 320)])
+def test_memory(race, check_memory, device, size, boxes, most_mib):
     scene = generate(images=1, size=size, boxes=boxes).to(device)
     row = f"{boxes:,} boxes, {len(scene.anchors):,} anchors"
     run = functools.partial(fastdet.simota_assign, *scene)
     race("SimOTA, one crowded image", row, "fastdet", run, device=device)
-    note(f"SimOTA, {device}, {row}: {peak_bytes(run, device) / 2**20:.1f} MiB at the peak, results included")
+    check_memory(f"SimOTA, {row}", run, device, most_mib)

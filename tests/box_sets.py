@@ -38,6 +38,14 @@ def one_far_box(count):
     return boxes
 
 
+def far_apart_groups(count):
+    return disjoint(count) + (torch.rand(count, 1) < 0.5) * 4e6
+
+
+def far_away_with_padding(count):
+    return (disjoint(count) + 4e6) * (torch.rand(count, 1) < 0.7)
+
+
 def crossing_strips(count):
     place = torch.randperm(count) * 2.0
     strips = torch.stack([place, place * 0, place + 1, place * 0 + 2 * count], 1)
@@ -54,4 +62,15 @@ def chain(count):
     return torch.stack([x, x * 0, x + 10, x * 0 + 10], 1)
 
 
-ALL = [clustered, disjoint, scattered, one_huge_box, one_far_box, crossing_strips, identical, chain]
+ALL = [
+    clustered,
+    disjoint,
+    scattered,
+    one_huge_box,
+    one_far_box,
+    far_apart_groups,
+    far_away_with_padding,
+    crossing_strips,
+    identical,
+    chain,
+]

@@ -73,6 +73,8 @@ BAD_ARGUMENTS = {
         ({"pred_cls": Z(2, 3, 189)}, "for channel-first outputs pass .mT"),
         ({"score_threshold": 25.0}, "score_threshold is 25.0"),
         ({"max_detections": -1}, "max_detections is -1"),
+        ({"classes": Z(3).bool()}, "classes holds False; list the integer labels"),
+        ({"classes": ["dog"]}, "classes holds 'dog'"),
         ({"classes": [0, 3]}, "classes holds 3 but pred_cls has 3 classes"),
         ({"classes": [30000], "pred_cls": Z(1).expand(2, 189, 30001)}, "the limit is 24575"),
         ({"pred_cls": Z(1).expand(2, 189, 2**23)}, "class scores in an image"),

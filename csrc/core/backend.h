@@ -126,9 +126,12 @@ struct Detect {
   float score_threshold, iou_threshold;
   bool class_agnostic, multi_label;
   Bytes wanted_classes;  // a bit a class; absent for all of them
-  int64_t slots;         // K
-  int64_t* detections;   // [B, K]
-  int64_t* counts;       // [B]
+  // Lets a back end leave an image with very many candidates to the caller, which needs a slot for each.
+  // It then lists them all, in any order, and negates their count.
+  bool may_defer;
+  int64_t slots;        // K
+  int64_t* detections;  // [B, K]
+  int64_t* counts;      // [B]
 };
 
 struct WriteDetections {
@@ -150,7 +153,7 @@ struct WriteDetections {
   X(simota_assign, Simota, 22)           \
   X(nms, Nms, 8)                         \
   X(soft_nms, SoftNms, 9)                \
-  X(detect, Detect, 13)                  \
+  X(detect, Detect, 14)                  \
   X(write_detections, WriteDetections, 10)
 
 template <class Op> using Kernel = void (*)(const Context&, const Op&);

@@ -20,7 +20,12 @@ FASTDET_INLINE bool is_wide(const Tensor& scores) {
 // For float64, where it is 0 or infinite beyond these bounds anyway. xsimd's exp casts its argument to an integer.
 template <class T> FASTDET_INLINE T bounded_exp(T x) { return exp(min(max(x, T(-800)), T(800))); }
 
-// Soft-NMS works in float64, where the back ends' own exps agree far beyond what orders float32 scores.
+// Soft-NMS works in float64 but ranks in the precision of its result. Scores that tie on paper then
+// tie in fact, whatever the order of their factors and the last bit of a back end's exp.
+FASTDET_INLINE Ranking<double>::Rank soft_rank(const SoftNms& op, double score, int32_t index) {
+  return Ranking<double>::by_score(op.scores.dtype == DType::Float64 ? score : double(float(score)), index);
+}
+
 template <class T> FASTDET_INLINE T decay(const SoftNms& op, T iou) {
   return op.gaussian ? bounded_exp(-(iou * iou) / T(op.sigma)) : select(iou > T(op.threshold), T(1) - iou, T(1));
 }

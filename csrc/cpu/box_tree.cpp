@@ -5,24 +5,42 @@
 namespace fastdet::FASTDET_ISA {
 namespace {
 
-constexpr int kSamples = 16;
+constexpr int kSamples = 16, kMostRefinements = 6;
 constexpr int64_t kFewBoxes = 4 * kTile;  // quicker to search than to sort
 
-// Maps one axis of a box to a cell and a size class. It goes by a sample, so that a few far or huge
-// boxes do not squeeze all the others into one cell.
-template <class Real> struct Axis {
-  Real start, scale, last_cell, typical_side;
+template <class Real> FASTDET_INLINE bool is_valid(Real low, Real high) {
+  return high - low > 0 && high - low < Real(kInfinity);
+}
 
-  Axis(const Real* low, const Real* high, int64_t count, int bits) {
+// Cuts a stretch of one axis into 2^bits cells, for the boxes' doubled centres.
+template <class Real> struct Cells {
+  Real start, scale, last_cell;
+
+  FASTDET_INLINE Cells(Real start, Real span, int bits)
+      : start(start), scale((1 << bits) / span), last_cell((1 << bits) - 1) {}
+
+  // The cell's bits, spread out to interleave with the other axis's.
+  FASTDET_INLINE uint32_t cell(Real low, Real high) const {
+    const Real place = (low + high - start) * scale;
+    uint32_t bits = int32_t(min(place > 0 ? place : 0, last_cell));
+    bits = (bits | bits << 8) & 0x00ff00ff, bits = (bits | bits << 4) & 0x0f0f0f0f;
+    bits = (bits | bits << 2) & 0x33333333;
+    return (bits | bits << 1) & 0x55555555;
+  }
+};
+
+// What is typical along one axis, by a sample: a few far or huge boxes do not move it.
+template <class Real> struct Axis {
+  Real first, span, typical_side;
+
+  Axis(const Real* low, const Real* high, int64_t count) {
     Real centers[kSamples], sides[kSamples];
     for (int i = 0; i < kSamples; ++i) {
       const int64_t index = (uint64_t(uint32_t(i * 0x9e3779b9u)) * count) >> 32;  // evenly, but with no period
-      const bool finite = high[index] - low[index] < Real(kInfinity) && high[index] - low[index] > 0;
-      centers[i] = finite ? low[index] + high[index] : 0, sides[i] = finite ? high[index] - low[index] : 0;
+      const bool valid = is_valid(low[index], high[index]);
+      centers[i] = valid ? low[index] + high[index] : 0, sides[i] = valid ? high[index] - low[index] : 0;
     }
-    const Real first = nth_lowest(centers, 1), span = nth_lowest(centers, kSamples - 2) - first;
-    start = first - span * Real(0.35), last_cell = (1 << bits) - 1;
-    scale = (1 << bits) / (span * Real(1.7));
+    first = nth_lowest(centers, 1), span = nth_lowest(centers, kSamples - 2) - first;
     typical_side = nth_lowest(sides, kSamples / 2);
   }
 
@@ -37,20 +55,42 @@ template <class Real> struct Axis {
     return found;
   }
 
-  // The cell's bits, spread out to interleave with the other axis's.
-  FASTDET_INLINE uint32_t cell(Real low, Real high) const {
-    const Real place = (low + high - start) * scale;
-    uint32_t bits = int32_t(min(place > 0 ? place : 0, last_cell));
-    bits = (bits | bits << 8) & 0x00ff00ff, bits = (bits | bits << 4) & 0x0f0f0f0f;
-    bits = (bits | bits << 2) & 0x33333333;
-    return (bits | bits << 1) & 0x55555555;
-  }
+  FASTDET_INLINE Cells<Real> cells(int bits) const { return {first - span * Real(0.35), span * Real(1.7), bits}; }
 
   FASTDET_INLINE uint32_t size_class(Real low, Real high) const {
     const Real side = high - low;
     return (side > typical_side * Real(0.25)) + (side > typical_side * 4) + (side > typical_side * 16);
   }
 };
+
+// Sorts each long run of equal keys again, on a grid over just its own boxes. Otherwise groups that
+// lie far apart would each fill one cell, and stay in no order.
+template <class Real>
+void refine(Columns<Box, Real> boxes, uint64_t* keys, uint64_t* spare, int64_t count, int rounds) {
+  for (int64_t begin = 0; rounds && begin + kFewBoxes < count; begin += kTile) {
+    const uint64_t key = keys[begin] >> 32;
+    if (keys[begin + kFewBoxes] >> 32 != key) continue;
+    int64_t end = begin;
+    Box<Real> centers = nowhere<Real>();
+    for (; end < count && keys[end] >> 32 == key; ++end) {
+      const Box<Real> b = boxes.at(uint32_t(keys[end]));
+      if (is_valid(b.x1, b.x2) && is_valid(b.y1, b.y2))
+        centers = hull(centers, {b.x1 + b.x2, b.y1 + b.y2, b.x1 + b.x2, b.y1 + b.y2});
+    }
+    const int64_t size = end - begin;
+    if (const Real span = max(width(centers), height(centers)); span > 0) {
+      const int bits = min(bit_width(size) / 2 + 1, 16);
+      const Cells<Real> x(centers.x1, span, bits), y(centers.y1, span, bits);
+      for (int64_t i = begin; i < end; ++i) {
+        const Box<Real> b = boxes.at(uint32_t(keys[i]));
+        keys[i] = uint64_t(y.cell(b.y1, b.y2) << 1 | x.cell(b.x1, b.x2)) << 32 | uint32_t(keys[i]);
+      }
+      memmove(keys + begin, sort_items(keys + begin, spare, size, 32), size * sizeof *keys);
+      refine(boxes, keys + begin, spare, size, rounds - 1);
+    }
+    begin = end - kTile;
+  }
+}
 
 }  // namespace
 
@@ -71,7 +111,7 @@ BoxTree<Real>::BoxTree(Workspace& workspace, int64_t capacity)
 
 // By label, then shape, then along a Z-order curve. A tile of mixed sizes would have a useless hull.
 template <class Real> void BoxTree<Real>::sort_boxes(int64_t count, int32_t classes) {
-  uint64_t* __restrict const keys = order_ = keys_;
+  uint64_t* const keys = order_ = keys_;
   if (count <= kFewBoxes) {
     for (int64_t i = 0; i < count; ++i) keys[i] = i;
     return;
@@ -80,17 +120,20 @@ template <class Real> void BoxTree<Real>::sort_boxes(int64_t count, int32_t clas
   const int wanted_bits = count <= 2048 ? 7 : max(bit_width(count) + 1, 18);             // one pass of the sort, or two
   const int cell_bits = max(min(wanted_bits - label_bits / 2, 28 - label_bits), 0) / 2;  // the key has 32 bits
   const Real *x1 = boxes.column(0), *y1 = boxes.column(1), *x2 = boxes.column(2), *y2 = boxes.column(3);
-  const Axis<Real> x(x1, x2, count, cell_bits), y(y1, y2, count, cell_bits);
+  const Axis<Real> x(x1, x2, count), y(y1, y2, count);
+  const Cells<Real> across = x.cells(cell_bits), down = y.cells(cell_bits);
 #pragma omp simd
   for (int32_t i = 0; i < int32_t(count); ++i) {
     const uint32_t shape = x.size_class(x1[i], x2[i]) << 2 | y.size_class(y1[i], y2[i]);
-    keys[i] = uint64_t(shape << 2 * cell_bits | y.cell(y1[i], y2[i]) << 1 | x.cell(x1[i], x2[i])) << 32 | uint32_t(i);
+    keys[i] =
+        uint64_t(shape << 2 * cell_bits | down.cell(y1[i], y2[i]) << 1 | across.cell(x1[i], x2[i])) << 32 | uint32_t(i);
   }
   if (classes > 1) {
     const int32_t* const label = labels;
     for (int64_t i = 0; i < count; ++i) keys[i] |= uint64_t(label[i] >> label_shift) << (36 + 2 * cell_bits);
   }
   order_ = sort_items(keys_, spare_keys_, count, 32);
+  refine(boxes, order_, order_ == keys_ ? spare_keys_ : keys_, count, kMostRefinements);
 }
 
 template <class Real> void BoxTree<Real>::build(int64_t count, int32_t classes) {

@@ -139,28 +139,27 @@ class Lister {
   double cls_[kChunk], obj_[kChunk];
 };
 
-// NMS on the best few candidates gives exactly the start of NMS on all, so try more only if needed.
-int64_t suppress(const Detect& op, int64_t image, Detection* candidates, int64_t count,
-                 Suppressor<float, Detection>& suppressor) {
-  if (!count) return 0;
-  const int64_t classes = op.pred_cls.size[2];
-  for (int64_t chosen = 0, tried = 4 * op.slots;; chosen = tried, tried *= 4) {
-    if (count < 3 * tried) {
-      tried = count;
-    } else {
-      move_lowest_first(candidates + chosen, count - chosen, tried - chosen);
-    }
-    for (int64_t i = 0; i < tried; ++i) {
-      const Located where = locate(candidates[i], classes);
-      suppressor.tree.boxes.set(i, to_corners(read_box<float>(op.pred_boxes, image, where.anchor), op.format));
-      suppressor.tree.labels[i] = where.label, suppressor.ranks[i] = candidates[i];
-    }
-    const int64_t kept =
-        suppressor.run(tried, op.class_agnostic ? 1 : int32_t(classes), IouKind::Iou, op.iou_threshold);
-    if (kept < op.slots && tried < count) continue;
-    memcpy(op.detections + image * op.slots, suppressor.kept, min(kept, op.slots) * sizeof(Detection));
-    return min(kept, op.slots);
+// NMS on the best few candidates gives exactly the start of NMS on all, so more are tried only if needed.
+struct Attempt {
+  int64_t before, wanted;  // how many the last attempt put first, and how many this one is to try
+
+  FASTDET_INLINE int64_t size_for(int64_t candidates) const { return candidates < 3 * wanted ? candidates : wanted; }
+};
+
+// False if too few of those tried were kept.
+bool suppress(const Detect& op, int64_t image, Detection* candidates, int64_t count, Attempt attempt,
+              Suppressor<float, Detection>& suppressor) {
+  const int64_t classes = op.pred_cls.size[2], tried = attempt.size_for(count);
+  if (tried < count) move_lowest_first(candidates + attempt.before, count - attempt.before, tried - attempt.before);
+  for (int64_t i = 0; i < tried; ++i) {
+    const Located where = locate(candidates[i], classes);
+    suppressor.tree.boxes.set(i, to_corners(read_box<float>(op.pred_boxes, image, where.anchor), op.format));
+    suppressor.tree.labels[i] = where.label, suppressor.ranks[i] = candidates[i];
   }
+  const int64_t kept = suppressor.run(tried, op.class_agnostic ? 1 : int32_t(classes), IouKind::Iou, op.iou_threshold);
+  op.counts[image] = min(kept, op.slots);
+  memcpy(op.detections + image * op.slots, suppressor.kept, op.counts[image] * sizeof(Detection));
+  return kept >= op.slots || tried == count;
 }
 
 }  // namespace
@@ -172,24 +171,32 @@ void detect(const Context& context, const Detect& op) {
   const int threads = int(min<int64_t>(min(context.threads, kMostThreads), images));
   const Screen screen = Screen::of(op);
   Detection* candidates;
-  Workspace::carve(context, [&](Workspace& workspace) { candidates = workspace.take<Detection>(images * capacity); });
+  int64_t* pending;  // each image's number of candidates, until it is done
+  Workspace::carve(context, [&](Workspace& workspace) {
+    candidates = workspace.take<Detection>(images * capacity), pending = workspace.take<int64_t>(images);
+  });
   parallel_for(threads, images, [&](int64_t image, int) {
-    op.counts[image] = Lister(op, screen, image, candidates + image * capacity).run();
+    pending[image] = Lister(op, screen, image, candidates + image * capacity).run();
   });
 
-  int64_t most = 0;
-  for (int64_t image = 0; image < images; ++image) most = max(most, op.counts[image]);
-  Suppressor<float, Detection> suppressors[kMostThreads];
-  Workspace::Spare spare;
-  Workspace::carve(
-      context,
-      [&](Workspace& workspace) {
-        for (int i = 0; i < threads; ++i) suppressors[i] = {workspace, most};
-      },
-      &spare);
-  parallel_for(threads, images, [&](int64_t image, int worker) {
-    op.counts[image] = suppress(op, image, candidates + image * capacity, op.counts[image], suppressors[worker]);
-  });
+  for (Attempt attempt{0, 4 * op.slots};; attempt = {attempt.wanted, 4 * attempt.wanted}) {
+    int64_t most = 0;
+    int workers = 0;
+    for (int64_t image = 0; image < images; ++image)
+      most = max(most, attempt.size_for(pending[image])), workers = min(workers + (pending[image] > 0), threads);
+    if (!most) return;
+    Suppressor<float, Detection> suppressors[kMostThreads];
+    Workspace::Spare spare;
+    const auto layout = [&](Workspace& workspace) {
+      for (int i = 0; i < workers; ++i) suppressors[i] = {workspace, most};
+    };
+    Workspace::carve(context, layout, &spare);
+    parallel_for(workers, images, [&](int64_t image, int worker) {
+      if (pending[image] &&
+          suppress(op, image, candidates + image * capacity, pending[image], attempt, suppressors[worker]))
+        pending[image] = 0;
+    });
+  }
 }
 
 void write_detections(const Context& context, const WriteDetections& op) {

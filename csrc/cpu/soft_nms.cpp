@@ -20,17 +20,16 @@ struct Tournament {
   Contestant* winners;  // node i plays 2i and 2i + 1; the tiles start at tree.tiles()
 
   // After a change in the tile's scores.
-  void replay(int64_t tile) {
+  void replay(const SoftNms& op, int64_t tile) {
     const double* own = scores + tile * kTile;
     Doubles lanes = load(own);
     for (int i = kLanesOf<double>; i < kTile; i += kLanesOf<double>) lanes = max(lanes, load(own + i));
-    const double top = highest_lane(lanes);
+    const Doubles near_top(highest_lane(lanes) * (1 - 1e-6) - 1e-44);  // all that may round to the same float
     Contestant best{Order::kNone, 0};
-    for_each_bit(tree.present(tile) & tile_bits<double>([&](int i) { return load(own + i) == Doubles(top); }),
-                 [&](int i) {
-                   const Order::Rank rank = Order::by_score(top, tree.index_at(tile * kTile + i));
-                   if (rank < best.rank) best = {rank, tile * kTile + i};
-                 });
+    for_each_bit(tree.present(tile) & tile_bits<double>([&](int i) { return load(own + i) >= near_top; }), [&](int i) {
+      const Order::Rank rank = soft_rank(op, own[i], tree.index_at(tile * kTile + i));
+      if (rank < best.rank) best = {rank, tile * kTile + i};
+    });
     for (int64_t node = tree.tiles() + tile; winners[node].rank != best.rank; node /= 2) {
       winners[node] = best;
       if (node == 1) break;
@@ -72,7 +71,7 @@ void soft_nms(const Context& context, const SoftNms& op) {
   for (int64_t i = 0; i < 2 * tiles; ++i) game.winners[i] = {Order::kNone, 0};
   for (int64_t tile = 0; tile < tiles; ++tile) {
     game.rescore(tile, op.min_score, [](Doubles score, int) { return score; });
-    game.replay(tile);
+    game.replay(op, tile);
   }
 
   const double threshold = op.gaussian ? 0 : op.threshold;
@@ -89,9 +88,9 @@ void soft_nms(const Context& context, const SoftNms& op) {
         changed = true;
         return score * decay(op, iou);
       });
-      if (changed) game.replay(tile);
+      if (changed) game.replay(op, tile);
     });
-    game.replay(best.position / kTile);
+    game.replay(op, best.position / kTile);
   }
 }
 

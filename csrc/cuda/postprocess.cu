@@ -11,6 +11,8 @@ namespace {
 constexpr int kThreads = 256;
 constexpr int kInFlight = 5;  // loads that a thread starts before it waits for one
 
+constexpr int kMostForOneBlock = 8192;  // without a cap, whose work grows with its square
+
 struct Candidates {
   Detection* lists;  // [B, capacity], in no order
   int32_t* sizes;    // [B]
@@ -82,8 +84,13 @@ __global__ void __launch_bounds__(kNmsThreads) suppress(const Detect op, const C
   const Suppressor<float, Predictions> suppressor{predictions, IouKind::Iou, op.iou_threshold,
                                                   op.detections + image * op.slots};
   const Detection* list = candidates.lists + image * capacity_of(op);
-  const int64_t count =
-      suppressor.run(candidates.sizes[image], [&](int32_t i) { return list[i]; }, ~uint64_t(0), op.slots);
+  const int32_t size = candidates.sizes[image];
+  int64_t count = -size;
+  if (op.may_defer && size > kMostForOneBlock) {
+    for (int32_t i = thread_index(); i < size; i += kNmsThreads) suppressor.kept[i] = list[i];
+  } else {
+    count = suppressor.run(size, [&](int32_t i) { return list[i]; }, ~uint64_t(0), op.slots);
+  }
   if (thread_index() == 0) op.counts[image] = count;
 }
 

@@ -38,7 +38,7 @@ __global__ void __launch_bounds__(kThreads) keep_and_decay(const SoftNms op, con
       if (!(score >= op.min_score)) continue;
       const Box<double> box = scratch.boxes[i].value;
       if (overlaps(last_kept, box)) scratch.scores[i] = score *= decay(op, pair_iou(last_kept, box));
-      if (score >= op.min_score) best = min(best, Order::by_score(score, i));
+      if (score >= op.min_score) best = min(best, soft_rank(op, score, i));
     }
     best = lowest_in_warp(best);
     if (lane_index() == 0) lists[count % 2][warp_index()] = best;

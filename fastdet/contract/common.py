@@ -75,7 +75,7 @@ def one_per_anchor(pred_obj: Tensor | None, pred_boxes: Tensor) -> Tensor | None
 
 def check_counts(**counts: int) -> None:
     for name, count in counts.items():
-        if count > MAX_COUNT:
+        if isinstance(count, int) and count > MAX_COUNT:  # a traced size is checked when the graph runs
             raise ValueError(f"there are {count} {name}, and the limit is {MAX_COUNT}; pass fewer at a time")
 
 

@@ -1,6 +1,7 @@
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -60,11 +61,14 @@ class Request(NamedTuple):
 
 
 def class_list(classes: Sequence[int] | Tensor | int | None) -> list[int] | None:
-    if isinstance(classes, Tensor):
-        classes = classes.tolist()
     if classes is None:
         return None
-    return [classes] if isinstance(classes, int) else list(classes)
+    given = classes.tolist() if isinstance(classes, Tensor | np.ndarray | np.generic) else classes
+    labels = list(given) if isinstance(given, Iterable) else [given]
+    for label in labels:
+        if isinstance(label, bool) or not isinstance(label, int | np.integer):
+            raise ValueError(f"classes holds {label!r}; list the integer labels to keep, not a mask or names")
+    return [int(label) for label in labels]
 
 
 def check(request: Request) -> None:

@@ -69,7 +69,7 @@ def pad_ground_truth(
             kinds = f"gt_boxes is a {type(gt_boxes).__name__} but {name} is a {type(value).__name__}"
             raise ValueError(f"{kinds}; pass padded tensors for both, or lists with a tensor for each image")
     if isinstance(gt_boxes, Tensor):
-        if gt_boxes.shape == (0,):  # torch.tensor([]), for one image without objects
+        if gt_boxes.dim() == 1 and gt_boxes.numel() == 0:  # torch.tensor([]), for one image without objects
             gt_boxes = gt_boxes.view(0, 4)
         return gt_boxes, gt_labels, gt_centers  # type: ignore[return-value]
     return (

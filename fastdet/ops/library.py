@@ -27,3 +27,9 @@ def register(
         LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
     op: Callable[..., Any] = getattr(torch.ops.fastdet, name).default
     return op
+
+
+def first_rows(buffer: torch.Tensor, count: int) -> torch.Tensor:
+    """Cut a result to its size, without keeping much more memory alive than it needs."""
+    is_wasteful = buffer.shape[0] > 2 * count + 4096
+    return buffer[:count].clone() if is_wasteful else buffer.resize_(count)

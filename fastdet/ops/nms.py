@@ -4,7 +4,7 @@ from torch import Tensor
 from fastdet.backends import launcher
 from fastdet.contract import nms as contract
 from fastdet.contract.nms import NMS_KINDS
-from fastdet.ops.library import register
+from fastdet.ops.library import first_rows, register
 from fastdet.reference.nms import greedy, score_order
 
 
@@ -34,6 +34,8 @@ def batched_nms(
     kind: str = "iou",
 ) -> Tensor:  # [K] int64
     """Like `nms`, but only boxes of one class suppress each other. The result is best first across classes."""
+    if idxs is None:
+        raise ValueError("idxs is None; give each box's class, or call nms")
     kept: Tensor = _op(boxes, scores, idxs, iou_threshold, kind)
     return kept
 
@@ -47,7 +49,7 @@ def _run(boxes: Tensor, scores: Tensor, idxs: Tensor | None, iou_threshold: floa
     kept = boxes.new_empty(total, dtype=torch.int64)
     count = kept.new_empty(1)
     launch(boxes, scores, idxs, lambda: score_order(scores), iou_threshold, NMS_KINDS[kind], kept, count)
-    return kept.resize_(int(count))
+    return first_rows(kept, int(count))
 
 
 def _fake(boxes: Tensor, scores: Tensor, idxs: Tensor | None, iou_threshold: float, kind: str) -> Tensor:

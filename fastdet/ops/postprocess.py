@@ -9,6 +9,8 @@ from fastdet.contract import postprocess as contract
 from fastdet.contract.common import BOX_FORMATS, check_flag, one_per_anchor
 from fastdet.contract.postprocess import Detections, Request
 from fastdet.ops.library import register
+from fastdet.ops.nms import batched_nms
+from fastdet.reference.iou import to_corners
 from fastdet.reference.postprocess import solve
 
 
@@ -62,15 +64,31 @@ def _run(*arguments: Any) -> Detections:
         request.class_agnostic,
         request.multi_label,
         None if request.classes is None else _as_bits(request.classes),
+        slots is None,
         kept.shape[-1],
         kept,
         counts,
     )
     if slots is None:
-        slots = max(counts.view(-1).tolist(), default=0)
+        sizes = counts.view(-1).tolist()
+        for image in (image for image, size in enumerate(sizes) if size < 0):
+            index = (image,) if batch else ()
+            counts[index] = sizes[image] = _finish(request, pred_boxes[index], kept[index][: -sizes[image]])
+        slots = max(sizes, default=0)
     result = contract.empty_detections(counts, slots)
     write(pred_boxes, kept, counts, classes, box_format, slots, *result[:4])
     return result
+
+
+def _finish(request: Request, boxes: Tensor, candidates: Tensor) -> int:
+    """Suppress an image that is too much for one CUDA block. The kept move to the front of `candidates`."""
+    ranks = candidates.sort().values
+    position, classes = ranks & 0x7FFFFFFF, request.pred_cls.shape[-1]  # see Detect in csrc/core/backend.h
+    corners = to_corners(boxes.detach()[position // classes].float(), request.box_format)
+    labels = position % (1 if request.class_agnostic else classes)
+    kept = batched_nms(corners, torch.zeros_like(corners[:, 0]), labels, request.iou_threshold)  # ties go in order
+    candidates[: len(kept)] = ranks[kept]
+    return len(kept)
 
 
 def _as_bits(classes: Sequence[int]) -> bytes:

@@ -7,7 +7,7 @@ from fastdet import reference
 from fastdet.backends import launcher
 from fastdet.contract import soft_nms as contract
 from fastdet.contract.common import working_dtype
-from fastdet.ops.library import register
+from fastdet.ops.library import first_rows, register
 
 
 def soft_nms(
@@ -42,7 +42,7 @@ def _run(
     options = method == "gaussian", sigma, iou_threshold, contract.rounded_like(scores, min_score)
     launch(boxes, scores, *options, kept, new_scores, count)
     size = int(count)
-    return kept.resize_(size), new_scores.resize_(size).to(working_dtype(scores))
+    return first_rows(kept, size), first_rows(new_scores, size).to(working_dtype(scores))
 
 
 def _fake(boxes: Tensor, scores: Tensor, *options: Any) -> tuple[Tensor, Tensor]:

@@ -23,7 +23,7 @@ def soft_nms(
     boxes, scores = boxes.to(dtype), scores.to(dtype, copy=True)
     remaining, kept = (scores >= min_score).nonzero().flatten(), []
     while len(remaining):
-        best = remaining[scores[remaining].argmax()]
+        best = remaining[scores[remaining].to(result_dtype).argmax()]
         kept.append(int(best))
         remaining = remaining[remaining != best]
         iou = box_iou(boxes[best, None], boxes[remaining])[0].nan_to_num(0)

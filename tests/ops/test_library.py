@@ -196,3 +196,20 @@ def test_compiled_suppression_with_no_one_or_many_survivors(device):
         assert min(survivors, 2) == min(len(expected[1]), 2)
         with torch.compiler.set_stance("default" if survivors == 20 else "fail_on_recompile"):
             assert_identical(compiled(boxes, scores), expected)
+
+
+def test_compiled_ops_take_sizes_that_depend_on_the_data():
+    def chain(pred_boxes, pred_cls, pred_obj, anchors, gt_boxes, gt_labels):
+        real, confident = gt_labels > 0, pred_obj > -5
+        result = fastdet.simota_assign(pred_boxes, pred_cls, pred_obj, anchors, gt_boxes[real], gt_labels[real])
+        iou = fastdet.box_iou(pred_boxes[result.foreground], result.boxes[result.foreground], aligned=True)
+        boxes, scores = pred_boxes[confident], pred_obj[confident].sigmoid()
+        kept = fastdet.nms(boxes, scores, 0.7)
+        found = fastdet.postprocess(boxes, pred_cls[confident], from_logits=True)
+        return iou, fastdet.nms(boxes[kept], scores[kept], 0.3), fastdet.soft_nms(boxes[kept], scores[kept]), found
+
+    compiled = torch.compile(chain, fullgraph=True, dynamic=True, backend="aot_eager")
+    for size in 96, 128:
+        scene = scenes.generate(images=1, size=size, classes=3, boxes=6)
+        image = [tensor if tensor is scene.anchors else tensor[0] for tensor in scene]
+        assert_identical(compiled(*image), chain(*image))

@@ -72,3 +72,23 @@ def test_float64_is_compared_in_float64(backend):
     scores = torch.tensor([1, 0.5, 1 + 1e-12], dtype=torch.float64)
     assert backend(fastdet.nms, boxes, scores, 0.5).tolist() == [2, 0]
     assert backend(fastdet.nms, boxes.float(), scores.float(), 0.5).tolist() == [0, 2, 1]
+
+
+@pytest.mark.parametrize("kind", ["iou", "diou"])
+def test_a_large_input_with_classes(backend, kind):
+    inputs = box_sets.clustered(2300), torch.rand(2300), torch.randint(3, (2300,)), 0.4
+    assert_identical(backend(fastdet.batched_nms, *inputs, kind=kind), reference.batched_nms(*inputs, kind=kind))
+
+
+@pytest.mark.slow
+def test_more_classes_than_the_spatial_order_tells_apart(backend):
+    if backend.runs_cuda_sources:
+        pytest.skip("only the CPU sorts by class")
+    idxs = torch.arange(140_000) % 70_000 * 7
+    assert backend(fastdet.batched_nms, box_sets.identical(140_000), torch.ones(140_000), idxs, 0.5).tolist() == [
+        *range(70_000)
+    ]
+
+
+def test_a_small_result_keeps_no_large_buffer_alive():
+    assert fastdet.nms(box_sets.identical(10_000), torch.rand(10_000), 0.5).untyped_storage().nbytes() == 8

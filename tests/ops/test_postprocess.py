@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -13,7 +14,7 @@ from tests.inputs import BOX_FORMATS, NON_FINITE, SEEDS, assert_identical, from_
 def requests(draw):
     torch.manual_seed(draw(SEEDS))
     batch = draw(st.sampled_from([(2,), (), (1,), (0,)]))
-    anchors, classes = draw(st.sampled_from([(50, 3), (21, 20), (600, 1), (75, 9), (5, 530), (1, 1), (0, 3), (4, 0)]))
+    anchors, classes = draw(st.sampled_from([(50, 3), (21, 20), (1100, 1), (75, 9), (3, 1203), (1, 1), (0, 3), (4, 0)]))
     options = {
         "from_logits": draw(st.booleans()),
         "score_threshold": draw(st.sampled_from([0.01, 0.25, 0.0, 0.5, 1.0, 1e-44])),
@@ -67,7 +68,7 @@ def test_no_candidate_is_cut_before_nms(backend, ties):
 def test_the_label_is_taken_before_the_sigmoid_and_before_the_filter(backend):
     boxes, logits = box_sets.disjoint(2), torch.tensor([[20, 30, torch.nan], [2, 1, 3]])
     assert backend(fastdet.postprocess, boxes, logits, from_logits=True, max_detections=None).labels.tolist() == [1, 2]
-    for classes in 1, (0, 1), torch.tensor([1]):
+    for classes in 1, (0, 1), torch.tensor([1]), np.int64(1), [np.int32(1)], {1}:
         found = backend(fastdet.postprocess, boxes, logits, from_logits=True, max_detections=None, classes=classes)
         assert found.labels.tolist() == [1]
 
@@ -81,3 +82,12 @@ def test_unpadded_gives_each_image_its_own():
         alone = fastdet.postprocess(*(tensor[index] for tensor in scene[:3]), from_logits=True, max_detections=None)
         assert_identical(tuple(image), alone[:4])
         assert_identical(alone.unpadded(), [image])
+
+
+@pytest.mark.parametrize("class_agnostic", [False, True])
+def test_more_candidates_than_one_block_takes_without_a_cap(backend, class_agnostic):
+    boxes, logits = box_sets.clustered(1800).view(2, 900, 4), torch.randn(2, 900, 10).round()
+    logits[0] -= 6
+    options = {"from_logits": True, "multi_label": True, "max_detections": None, "class_agnostic": class_agnostic}
+    found = backend(fastdet.postprocess, boxes, logits, iou_threshold=0.3, **options)
+    assert_identical(found, reference.postprocess(boxes, logits, iou_threshold=0.3, **options))

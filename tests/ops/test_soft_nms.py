@@ -38,3 +38,10 @@ def test_a_lowered_score_changes_the_order(backend, method, factor):
     assert kept.tolist() == [0, 2, 1]
     assert new_scores.tolist() == pytest.approx([0.9, 0.7, 0.8 * factor])
     assert backend(fastdet.soft_nms, boxes, scores, method=method, min_score=0.7)[0].tolist() == [0, 2]
+
+
+@pytest.mark.parametrize("side", [4, 16])
+def test_scores_that_tie_on_paper_go_by_index(backend, side):
+    # In a symmetric grid, boxes get the same factors in different orders.
+    low = torch.cartesian_prod(torch.arange(side), torch.arange(side)) * 8.0
+    assert_right(backend, torch.cat([low, low + 32], 1), torch.ones(side * side))
