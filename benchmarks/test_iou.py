@@ -4,13 +4,15 @@ import pytest
 import torch
 
 import fastdet
+from tests import box_sets
 from tests.inputs import random_boxes
 
 
 @pytest.mark.parametrize("name", ["fastdet", "reference", "torchvision", "powerboxes"])
 @pytest.mark.parametrize(("rows", "columns"), [(10, 10), (30, 8400), (8400, 30), (1000, 1000)])
 def test_pairwise(race, device, rows, columns, name):
-    a, b = random_boxes(rows).to(device), random_boxes(columns).to(device)
+    # Few pairs overlap, as in an image. That is the best case for powerboxes, which branches on it.
+    a, b = box_sets.disjoint(rows).to(device), box_sets.disjoint(columns).to(device)
     if name == "powerboxes":
         if device == "cuda":
             pytest.skip("it has no GPU code")

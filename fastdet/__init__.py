@@ -5,7 +5,7 @@ import pkgutil
 # Inside a checkout this folder shadows the installed package, which holds the compiled extension.
 __path__ = pkgutil.extend_path(__path__, __name__)
 
-from fastdet import reference
+from fastdet import losses, reference
 from fastdet.backends import active_backends
 from fastdet.contract.dynamic_k import Matches
 from fastdet.contract.postprocess import Detections, ImageDetections
@@ -30,6 +30,7 @@ __all__ = [
     "box_iou",
     "candidate_masks",
     "dynamic_k_match",
+    "losses",
     "nms",
     "postprocess",
     "reference",

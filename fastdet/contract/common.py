@@ -1,5 +1,7 @@
 """Checks that several ops make."""
 
+from collections.abc import Collection
+
 import torch
 from torch import Tensor
 
@@ -17,7 +19,7 @@ def shape_text(tensor: Tensor) -> str:
     return str(list(tensor.shape))
 
 
-def check_choice(name: str, value: str, choices: dict[str, int]) -> None:
+def check_choice(name: str, value: str, choices: Collection[str]) -> None:
     if value not in choices:
         raise ValueError(f"{name} is {value!r}; use one of {', '.join(map(repr, choices))}")
 
@@ -57,6 +59,19 @@ def check_box_rows(name: str, boxes: Tensor, rows: str) -> None:
     if boxes.dim() not in (2, 3) or boxes.shape[-1] != 4:
         hint = "; for channel-first boxes pass .mT" if boxes.dim() > 1 and boxes.shape[-2] == 4 else ""
         raise ValueError(f"{name} has shape {shape_text(boxes)} but must be [B, {rows}, 4] or [{rows}, 4]{hint}")
+
+
+def check_anchors(anchors: Tensor, **predictions: Tensor) -> None:
+    """`predictions` are [..., A, 4]."""
+    if anchors.dim() != 2 or anchors.shape[1] not in (3, 4):
+        raise ValueError(
+            f"anchors has shape {shape_text(anchors)} but must be [A, 3] (x, y, stride), as anchor_grid gives it, "
+            "or [A, 4] (x, y, stride_x, stride_y)"
+        )
+    for name, boxes in predictions.items():
+        if boxes.shape[-2] != anchors.shape[0]:
+            sizes = f"{name} has {boxes.shape[-2]} anchors but anchors has {anchors.shape[0]}"
+            raise ValueError(f"{sizes}; build anchor_grid with this batch's image size and the model's strides")
 
 
 def check_predictions(pred_boxes: Tensor, pred_cls: Tensor, pred_obj: Tensor | None) -> None:

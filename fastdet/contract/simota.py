@@ -7,6 +7,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from fastdet.contract import candidates as candidates_contract
 from fastdet.contract.common import (
+    check_anchors,
     check_choice,
     check_counts,
     check_predictions,
@@ -116,12 +117,10 @@ def check(problem: Problem) -> None:
     )
     candidates_contract.check(anchors, gt_boxes, problem.center_radius, problem.box_format)
     check_predictions(pred_boxes, pred_cls, pred_obj)
+    check_anchors(anchors, pred_boxes=pred_boxes)
 
-    *batch, count, _ = pred_boxes.shape
+    *batch, _, _ = pred_boxes.shape
     *gt_batch, boxes, _ = gt_boxes.shape
-    if count != anchors.shape[0]:
-        sizes = f"pred_boxes has {count} anchors but anchors has {anchors.shape[0]}"
-        raise ValueError(f"{sizes}; build anchor_grid with this batch's image size and the model's strides")
     if gt_batch != batch:
         check_shape("gt_boxes", gt_boxes, (*batch, boxes, 4), "the same images as pred_boxes")
     check_shape("gt_labels", gt_labels, (*batch, boxes), "one label for each of gt_boxes")

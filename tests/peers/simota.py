@@ -49,7 +49,7 @@ def mmdet(scene):
 
 
 @functools.cache
-def _yolox_030_head():
+def yolox_030_head():
     """Import it beside today's YOLOX, and leave no trace under their shared name."""
 
     def take_modules():
@@ -88,7 +88,7 @@ def _yolox(scene, head_type, is_030):
 
 
 def yolox_030(scene):
-    return _yolox(scene, _yolox_030_head(), is_030=True)
+    return _yolox(scene, yolox_030_head(), is_030=True)
 
 
 def yolox(scene):
