@@ -28,12 +28,21 @@ def require(pytestconfig):
 
 
 @pytest.fixture(scope="session")
-def head_outputs(require, pytestconfig):
-    """The path of YOLOX-Nano's outputs on eight real images."""
+def real_data(require, pytestconfig):
+    """`real_data(name)` gives the path of a file or folder."""
     folder = Path(os.environ.get("FASTDET_DATA", pytestconfig.rootpath.parent / "shared" / "data"))
-    path = folder / "yolox_nano" / "head_outputs.npz"
-    require(path.exists(), f"{path} is missing; set FASTDET_DATA to the folder of real data")
-    return path
+
+    def find(name):
+        require((folder / name).exists(), f"{folder / name} is missing; set FASTDET_DATA to the folder of real data")
+        return folder / name
+
+    return find
+
+
+@pytest.fixture(scope="session")
+def head_outputs(real_data):
+    """The path of YOLOX-Nano's outputs on eight real images."""
+    return real_data("yolox_nano/head_outputs.npz")
 
 
 @pytest.fixture(scope="session")

@@ -9,9 +9,9 @@ import torch
 import fastdet
 from benchmarks.measure import peak_bytes
 
-OURS = "fastdet"
+OURS, PATCHED = "fastdet", "fastdet, patched in"
 RESULTS = collections.defaultdict(lambda: collections.defaultdict(dict))  # table -> row -> column -> seconds
-TARGETS, LIMITS = {}, {}
+TARGETS, LIMITS, PEAKS = {}, {}, {}
 NOTES = []
 
 
@@ -32,10 +32,11 @@ def device(request):
 def race(benchmark):
     """`race(table, row, contender, run)` times `run`; fastdet is to be `target` times as fast as it.
 
+    Where a row also has the patched peer, `target` is a pair: for the direct call, and for the patch.
     `gpu_seconds` is the most that it may take on an H100.
     """
 
-    def race(table, row, contender, run, *, device="cpu", target=None, gpu_seconds=None):
+    def race(table, row, contender, run, *, device="cpu", target=None, gpu_seconds=None, with_memory=False):
         def finished():
             run()
             torch.cuda.synchronize()
@@ -46,6 +47,7 @@ def race(benchmark):
         RESULTS[table][row][contender] = statistics.median(benchmark.stats.stats.data)
         TARGETS[table, row, contender] = target
         LIMITS[table, row, contender] = gpu_seconds if device == "cuda" else None
+        PEAKS[table, row, contender] = f", {peak_bytes(run, device) / 2**20:,.0f} MiB" if with_memory else ""
 
     return race
 
@@ -71,14 +73,19 @@ def cell(table, row, contender):
     times = RESULTS[table][row]
     if contender not in times:
         return ""
+    measured = duration(times[contender]) + PEAKS[table, row, contender]
     if contender.startswith(OURS) or OURS not in times:
         limit = LIMITS[table, row, contender]
-        return duration(times[contender]) + (
-            f" (MISSES {duration(limit)})" if limit and times[contender] > limit else ""
-        )
-    ratio, target = times[contender] / times[OURS], TARGETS[table, row, contender]
+        return measured + (f" (MISSES {duration(limit)})" if limit and times[contender] > limit else "")
+    targets = TARGETS[table, row, contender]
+    pairs = zip((OURS, PATCHED), targets if isinstance(targets, tuple) else (targets, None), strict=True)
+    ratios = (ratio_text(times[contender] / times[ours], target) for ours, target in pairs if ours in times)
+    return f"{measured} ({'; '.join(ratios)})"
+
+
+def ratio_text(ratio, target):
     verdict = f", MISSES {target}x" if target and ratio < target else ""
-    return f"{duration(times[contender])} ({ratio:,.{0 if ratio >= 10 else 1}f}x{verdict})"
+    return f"{ratio:,.{0 if ratio >= 10 else 1 if ratio >= 2 else 2}f}x{verdict}"
 
 
 def pytest_terminal_summary(terminalreporter, config):

@@ -1,3 +1,5 @@
+import contextlib
+
 import pytest
 import torch
 
@@ -5,11 +7,9 @@ import fastdet
 from tests.peers.yolox_loss import peer_loss, raw_outputs
 
 
-@pytest.mark.parametrize(
-    ("rule", "name"),
-    [("center", "fastdet"), ("center", "yolox"), ("box_or_center", "fastdet"), ("box_or_center", "mmdet")],
-)
-def test_loss_and_backward(race, require, real_scene, device, rule, name):
+@pytest.mark.parametrize("contender", ["fastdet", "fastdet, patched in", "stock"])
+@pytest.mark.parametrize(("name", "rule", "target"), [("yolox", "center", 8), ("mmdet", "box_or_center", 30)])
+def test_loss_and_backward(race, require, real_scene, device, name, rule, target, contender):
     scene = real_scene.to(device)
     raw = raw_outputs(scene)
 
@@ -20,8 +20,9 @@ def test_loss_and_backward(race, require, real_scene, device, rule, name):
     def theirs():
         return torch.autograd.grad(sum(losses(raw)), raw)
 
-    if name != "fastdet":
+    if contender != "fastdet":
         losses, _ = peer_loss(require, name, scene, use_l1=False)
-        torch.testing.assert_close(theirs(), ours(), rtol=1e-4, atol=1e-6)
-    run, target = ours if name == "fastdet" else theirs, {"yolox": 8, "mmdet": 30}.get(name)
-    race("yolox_loss and backward, 8 real images", rule, name, run, device=device, target=target)
+    with fastdet.patch(name) if contender == "fastdet, patched in" else contextlib.nullcontext():
+        run = ours if contender == "fastdet" else theirs
+        torch.testing.assert_close(run(), ours(), rtol=1e-4, atol=1e-6)
+        race("YOLOX's loss and backward, 8 real images", name, contender, run, device=device, target=(target, target))

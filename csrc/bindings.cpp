@@ -83,6 +83,16 @@ struct Argument {
     return {reinterpret_cast<const uint8_t*>(bytes.data()), int64_t(bytes.size())};
   }
 
+  operator Levels() const {
+    Levels levels{};
+    for (const py::handle size : value) {
+      if (levels.count == Levels::kMost) throw std::invalid_argument("too many levels");
+      levels.start[levels.count + 1] = levels.start[levels.count] + size.cast<int32_t>();
+      ++levels.count;
+    }
+    return levels;
+  }
+
   template <class T, class = std::enable_if_t<std::is_scalar_v<T>>> operator T() const {
     if constexpr (std::is_pointer_v<T>) {
       return static_cast<T>(address_of(value));

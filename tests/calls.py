@@ -6,6 +6,7 @@ import torch
 
 import fastdet
 from fastdet import scenes
+from tests.assigners import anchor_boxes
 
 
 class Call(NamedTuple):
@@ -19,7 +20,12 @@ class Call(NamedTuple):
         return getattr(torch.ops.fastdet, self.name.removeprefix("batched_"))
 
     def run(self, *tensors, module=fastdet):
-        return getattr(module, self.name)(*(tensors or self.tensors), **self.options)
+        tensors = tensors or self.tensors
+        return getattr(module, self.name)(*tensors, **self.options_for(tensors))
+
+    def options_for(self, tensors):
+        anchors = tensors[0].shape[0]
+        return {"level_sizes": [anchors - anchors // 4, anchors // 4]} if self.name == "atss_assign" else self.options
 
 
 def example(name, *, device="cpu", boxes=5, size=96, seed=0):
@@ -27,6 +33,7 @@ def example(name, *, device="cpu", boxes=5, size=96, seed=0):
     iou = fastdet.reference.box_iou(scene.gt_boxes, scene.pred_boxes)
     simota_options = None, "xyxy", True, "center", 1.5, 10, 3.0, 1.0
     scored = scene.pred_boxes[0], scene.pred_obj[0].sigmoid()
+    predicted, anchored = (*scene[:2], *scene[3:]), (anchor_boxes(scene.anchors, 3), *scene[4:])
     calls = {
         "nms": (scored, {"iou_threshold": 0.3}, (None, 0.3, "iou")),
         "batched_nms": ((*scored, scene.pred_cls[0].argmax(-1)), {"iou_threshold": 0.3}, (0.3, "diou")),
@@ -40,6 +47,10 @@ def example(name, *, device="cpu", boxes=5, size=96, seed=0):
         "candidate_masks": ((scene.anchors, scene.gt_boxes), {}, (2.5, "xyxy")),
         "dynamic_k_match": ((1 - iou, iou), {}, (None, 10)),
         "simota_assign": (tuple(scene), {"candidates": "center"}, simota_options),
+        "task_aligned_assign": (predicted, {"final_topk": 4}, ("xyxy", True, 10, 0.5, 6.0, 16.0, None)),
+        "dynamic_soft_label_assign": (predicted, {}, (None, "xyxy", 3.0, 13, 3.0)),
+        "atss_assign": (anchored, {}, (None, "xyxy", [len(scene.anchors) - 5, 5], 9)),
+        "max_iou_assign": (anchored, {"positive_iou": 0.2}, (None, "xyxy", 0.5, 0.0, 0.4, 0.0, True)),
     }
     return Call(name, *calls[name])
 

@@ -40,6 +40,35 @@ BAD_ARGUMENTS = {
         ({"cls_weight": math.inf}, "cls_weight is inf"),
         ({"pred_cls": Z(1).expand(2, 189, 2**31)}, "the limit is 1073741824"),
     ],
+    "task_aligned_assign": [
+        ({"anchors": Z(100, 3)}, "pred_boxes has 189 anchors but anchors has 100"),
+        ({"final_topk": 0}, "final_topk is 0"),
+        ({"alpha": -1.0}, "alpha is -1.0"),
+        ({"beta": math.nan}, "beta is nan"),
+        ({"min_size": math.inf}, "min_size is inf"),
+    ],
+    "dynamic_soft_label_assign": [
+        ({"gt_centers": Z(2, 4, 2)}, "one point for each of gt_boxes"),
+        ({"center_radius": 0.0}, "center_radius is 0.0"),
+        ({"iou_weight": -1.0}, "iou_weight is -1.0"),
+    ],
+    "atss_assign": [
+        ({"anchor_boxes": Z(2, 189, 4)}, "must be [A, 4], for all the images"),
+        ({"level_sizes": [100, 88]}, "level_sizes is [100, 88] but must count anchor_boxes' 189"),
+        ({"level_sizes": [190, -1]}, "level_sizes is [190, -1]"),
+        ({"level_sizes": [9] * 21}, "level_sizes lists 21 levels"),
+        ({"valid": Z(189).bool()}, "valid has shape [189] but must be [2, 189]"),
+    ],
+    "max_iou_assign": [
+        ({"anchor_boxes": Z(189, 3)}, "anchor_boxes has shape [189, 3]"),
+        ({"anchor_boxes": Z(3, 189, 4)}, "the same images as anchor_boxes"),
+        ({"gt_boxes": [Z(5, 4)] * 2, "gt_labels": [Z(5)]}, "gt_labels lists 1 images but gt_boxes lists 2"),
+        ({"valid": Z(2, 189)}, "valid is torch.float32 on cpu but must be torch.bool"),
+        ({"positive_iou": 50.0}, "positive_iou is 50.0"),
+        ({"negative_iou": (0.5, 0.1)}, "a range (low, high)"),
+        ({"low_quality_iou": math.nan}, "low_quality_iou is nan"),
+        ({"all_ties": None}, "all_ties is None"),
+    ],
     "box_iou": [
         ({"boxes1": Z(4)}, "boxes1 has shape [4] but must be [..., N, 4]"),
         ({"boxes2": Z(7, 5)}, "boxes2 has shape [7, 5]"),
@@ -61,7 +90,7 @@ BAD_ARGUMENTS = {
         ({"iou_threshold": math.nan}, "iou_threshold is nan"),
         ({"kind": "giou"}, "kind is 'giou'; use one of 'iou', 'diou'"),
     ],
-    "batched_nms": [({"idxs": Z(5).long()}, "idxs has shape [5] but must be [189]")],
+    "batched_nms": [({"idxs": Z(5).long()}, "idxs has shape [5] but must be [189]"), ({"idxs": None}, "idxs is None")],
     "soft_nms": [
         ({"method": "hard"}, "method is 'hard'"),
         ({"sigma": 0.0}, "sigma is 0.0"),
@@ -96,7 +125,7 @@ BAD_ARGUMENTS = {
 def test_the_error_names_the_cause(module, name, change, message):
     op = getattr(module, name)
     call = calls.example(name)
-    arguments = inspect.signature(op).bind_partial(*call.tensors, **call.options).arguments
+    arguments = inspect.signature(op).bind_partial(*call.tensors, **call.options_for(call.tensors)).arguments
     with pytest.raises(ValueError, match=re.escape(message)):
         op(**arguments | change)
 
@@ -112,7 +141,7 @@ def test_any_shape_is_refused_or_handled_as_the_reference_does(backend, name, da
     axis, size = data.draw(st.integers(0, len(shape))), data.draw(st.integers(0, 6))
     shape[axis : axis + data.draw(st.integers(0, 1))] = data.draw(st.sampled_from([[size], []]))
     tensors[victim] = tensors[victim].new_ones(shape)
-    if name == "simota_assign":
+    if name.endswith("_assign"):
         tensors[-1] = torch.zeros_like(tensors[-1]) - int(tensors[1].numel() == 0)  # valid for any class count
     try:
         expected = call.run(*tensors, module=fastdet.reference)
@@ -128,10 +157,11 @@ def test_the_registered_ops_check_too():
         torch.ops.fastdet.box_iou_backward(Z(2, 2), Z(3, 4), Z(5, 4), "iou", False, "xyxy", True)
 
 
-@pytest.mark.parametrize("name", ["simota_assign", "postprocess"])
-def test_from_logits_is_never_guessed(name):
+@pytest.mark.parametrize("module", [fastdet, fastdet.reference], ids=["op", "reference"])
+@pytest.mark.parametrize("name", ["simota_assign", "task_aligned_assign", "postprocess"])
+def test_from_logits_is_never_guessed(module, name):
     with pytest.raises(ValueError, match="from_logits is None"):
-        getattr(fastdet, name)(*calls.example(name).tensors, from_logits=None)
+        getattr(module, name)(*calls.example(name).tensors, from_logits=None)
 
 
 @pytest.mark.parametrize("first_row", [0, 1])

@@ -53,7 +53,17 @@ def test_nothing_waits_for_the_device(name):
     torch.cuda.synchronize()
 
 
-@pytest.mark.parametrize(("name", "launches"), [("simota_assign", 3), ("postprocess", 4)])
+@pytest.mark.parametrize(
+    ("name", "launches"),
+    [
+        ("simota_assign", 3),
+        ("task_aligned_assign", 5),
+        ("dynamic_soft_label_assign", 3),
+        ("atss_assign", 3),
+        ("max_iou_assign", 3),
+        ("postprocess", 4),
+    ],
+)
 def test_the_number_of_launches(name, launches):
     call = calls.example(name, device="cuda")
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:

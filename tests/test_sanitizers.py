@@ -13,7 +13,7 @@ from tests.emulator import build
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="preloads GCC's sanitizers")
 
 OP_TESTS = ["tests/ops", "tests/test_cases.py", "tests/test_contract.py", "-k", "not test_reference and not names_the"]
-ONE_TEST = ["tests/ops/test_simota.py::test_a_crowd_of_boxes"]
+ONE_TEST = ["tests/ops/test_assigners.py::test_a_crowd_of_boxes", "-k", "simota"]
 
 
 def run_tests(library, sanitizer, tests):
@@ -56,7 +56,7 @@ FAULTS = {
     "barrier": (*MERGE_BARRIER, "thread", "ThreadSanitizer: data race"),
     "warp barrier": ("simota_box.cu", "sync_warp();  // the queue is written", "", "thread", "data race"),
     "atomic": ("device.h", "return atomicAdd(to, value);", "return (*to += value) - value;", "thread", "data race"),
-    "bounds check": ("simota.cu", "if (index >= anchors) return;", "", "address", "heap-buffer-overflow"),
+    "bounds check": ("results.h", "if (slot.index >= anchors) return;", "", "address", "heap-buffer-overflow"),
 }
 
 

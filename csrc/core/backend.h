@@ -72,22 +72,62 @@ struct DynamicK {
   Matches matches;
 };
 
-struct Simota {
-  Tensor pred_boxes, pred_cls, pred_obj;   // [B, A, 4], [B, A, C], [1, B, A] or absent
-  Tensor anchors;                          // [1, A, 3 or 4]
+// What every assigner is given. One that matches anchor boxes has those as its predictions.
+struct Problem {
+  Tensor pred_boxes, pred_cls;             // [B or 1, A, 4], [B, A, C] or absent
+  Tensor anchors;                          // [1, A, 3 or 4]; if absent, the centres of pred_boxes
+  Tensor valid;                            // [1, B, A] or absent
   Tensor gt_boxes, gt_labels, gt_centers;  // [B, G, 4], [1, B, G], [B, G, 2] or absent
   BoxFormat format;
-  bool from_logits;
-  CandidateRule rule;
-  float center_radius;
+  int64_t classes;
   int32_t topk;  // at most A
-  float iou_weight, cls_weight;
+};
+
+struct Assignment {
   int64_t positive_slots;  // P
   Matches matches;
   int64_t* labels;          // [B, A]
   float* boxes;             // [B, A, 4]
   int64_t* num_positives;   // [B]
   int64_t* positive_index;  // [B, P]
+};
+
+struct Simota : Problem, Assignment {
+  Tensor pred_obj;  // [1, B, A] or absent
+  bool from_logits;
+  CandidateRule rule;
+  float center_radius, iou_weight, cls_weight;
+};
+
+struct TaskAligned : Problem, Assignment {
+  bool from_logits;
+  float alpha, beta, min_size;
+  int32_t final_topk;
+  float* scores;  // [B, A]
+};
+
+struct SoftLabel : Problem, Assignment {
+  float center_radius, iou_weight;
+};
+
+struct Levels {
+  static constexpr int kMost = 16;
+
+  int32_t count;
+  int32_t start[kMost + 1];  // each one's first anchor, then A
+};
+
+struct Atss : Problem, Assignment {
+  Levels levels;
+};
+
+struct MaxIou : Problem {
+  float positive_iou, negative_low, negative_high;
+  float low_quality_iou;  // infinite for no such matches
+  bool all_ties;
+  Matches matches;
+  int64_t* labels;  // [B, A]
+  bool* ignored;    // [B, A]
 };
 
 // A contiguous tensor that torch works out only if the kernel asks for it.
@@ -145,15 +185,19 @@ struct WriteDetections {
 };
 
 // Each kernel's name, its arguments, and their number when nested structs are flattened.
-#define FASTDET_FOR_EACH_KERNEL(X)       \
-  X(box_iou, BoxIou, 7)                  \
-  X(box_iou_backward, BoxIouBackward, 9) \
-  X(candidate_masks, CandidateMasks, 6)  \
-  X(dynamic_k_match, DynamicK, 7)        \
-  X(simota_assign, Simota, 22)           \
-  X(nms, Nms, 8)                         \
-  X(soft_nms, SoftNms, 9)                \
-  X(detect, Detect, 14)                  \
+#define FASTDET_FOR_EACH_KERNEL(X)            \
+  X(box_iou, BoxIou, 7)                       \
+  X(box_iou_backward, BoxIouBackward, 9)      \
+  X(candidate_masks, CandidateMasks, 6)       \
+  X(dynamic_k_match, DynamicK, 7)             \
+  X(simota_assign, Simota, 24)                \
+  X(task_aligned_assign, TaskAligned, 24)     \
+  X(dynamic_soft_label_assign, SoftLabel, 20) \
+  X(atss_assign, Atss, 19)                    \
+  X(max_iou_assign, MaxIou, 20)               \
+  X(nms, Nms, 8)                              \
+  X(soft_nms, SoftNms, 9)                     \
+  X(detect, Detect, 14)                       \
   X(write_detections, WriteDetections, 10)
 
 template <class Op> using Kernel = void (*)(const Context&, const Op&);

@@ -24,6 +24,8 @@ template <class T> FASTDET_INLINE BoxHull<T> hull_of(const Box<T>& b) {
   return {b, select(size > T(0), size, T(kInfinity)), select(size > T(0), size, T(0))};
 }
 
+template <class T> FASTDET_INLINE BoxHull<T> hull_of(const BoxHull<T>& h) { return h; }
+
 template <class T> FASTDET_INLINE BoxHull<T> merge(const BoxHull<T>& a, const BoxHull<T>& b) {
   return {hull(a.box, b.box), min(a.min_area, b.min_area), max(a.max_area, b.max_area)};
 }

@@ -35,6 +35,10 @@ template <class T> FASTDET_INLINE Anchor<T> make_anchor(T x, T y, T stride_x, T 
           select(reach_y > T(0), reach_y, T(0))};
 }
 
+template <class T> FASTDET_INLINE Anchor<T> center_of(const Box<T>& b) {
+  return make_anchor((b.x1 + b.x2) * T(0.5f), (b.y1 + b.y2) * T(0.5f), T(0), T(0), 0);
+}
+
 // `centers` may be absent. An empty or non-finite box gives no_target().
 FASTDET_INLINE Target<float> read_target(const Tensor& boxes, const Tensor& centers, BoxFormat format, int64_t image,
                                          int64_t index) {
@@ -52,6 +56,8 @@ FASTDET_INLINE Target<float> read_target(const Tensor& boxes, const Tensor& cent
 template <class T> FASTDET_INLINE AnchorHull<T> hull_of(const Anchor<T>& a) {
   return {{a.x, a.y, a.x, a.y}, a.reach_x, a.reach_y};
 }
+
+template <class T> FASTDET_INLINE AnchorHull<T> hull_of(const AnchorHull<T>& h) { return h; }
 
 template <class T> FASTDET_INLINE AnchorHull<T> merge(const AnchorHull<T>& a, const AnchorHull<T>& b) {
   return {hull(a.points, b.points), max(a.reach_x, b.reach_x), max(a.reach_y, b.reach_y)};
@@ -71,6 +77,13 @@ template <class T> FASTDET_INLINE auto in_box(const Anchor<T>& a, const Target<T
 
 template <class T> FASTDET_INLINE auto in_center(const Anchor<T>& a, const Target<T>& t) {
   return abs(a.x - t.center_x) < a.reach_x && abs(a.y - t.center_y) < a.reach_y;
+}
+
+// From the target's centre to the nearest point of the hull.
+template <class T> FASTDET_INLINE T distance(const AnchorHull<T>& h, const Target<T>& t) {
+  const T x = at_least(max(h.points.x1 - t.center_x, t.center_x - h.points.x2), T(0));
+  const T y = at_least(max(h.points.y1 - t.center_y, t.center_y - h.points.y2), T(0));
+  return sqrt(x * x + y * y);
 }
 
 enum class CandidateRule { BoxOrCenter, Center };

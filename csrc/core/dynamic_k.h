@@ -12,9 +12,9 @@ FASTDET_INLINE int32_t dynamic_k(float iou_sum) { return iou_sum < 1 ? 1 : int32
 // An anchor's claim is one of these, or the index of the one box that took it.
 constexpr int32_t kUnclaimed = -1, kContested = -2;
 
-// ---- dynamic_k_match, where the cost is the caller's own
-
 template <class T> FASTDET_INLINE auto is_allowed(T cost) { return cost < T(kInfinity); }
+
+// ---- dynamic_k_match, where the cost is the caller's own
 
 // Writes an anchor's result, after settling any contest for it.
 template <class Real> FASTDET_INLINE void write_claim(const DynamicK& op, int64_t image, int64_t anchor, int32_t box) {

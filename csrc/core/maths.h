@@ -54,6 +54,14 @@ template <class To, class From> FASTDET_INLINE To bit_cast(From from) {
 
 FASTDET_INLINE float bits_as_number(float x) { return float(bit_cast<int32_t>(x)); }
 
+// Just below -log(x), without a log: a float's bits, read as an integer, are at most 0.0861 under its log2.
+template <class T> FASTDET_INLINE T least_log_loss(T x) {
+  constexpr float kLog2 = 0.6931472f;
+  return T((127 - 0.087f) * kLog2) - bits_as_number(x) * T(0x1p-23f * kLog2);
+}
+
+template <class T> FASTDET_INLINE T softplus(T x) { return at_least(x, T(0)) + log(T(1) + exp(-abs(x))); }
+
 // The number of bits that `n` needs.
 FASTDET_HOST_INLINE int bit_width(uint64_t n) { return n ? 64 - __builtin_clzll(n) : 0; }
 

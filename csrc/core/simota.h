@@ -5,37 +5,9 @@
 // anchors need it at all.
 #pragma once
 
-#include "core/backend.h"
-#include "core/box_hull.h"
+#include "core/assigner.h"
 
 namespace fastdet {
-
-// ---- Ground truth
-
-struct Truth {
-  Target<float> target;
-  int32_t label;
-};
-
-FASTDET_INLINE double read_label(const Simota& op, int64_t image, int64_t index) {
-  return element<double>(op.gt_labels, 0, image, index);
-}
-
-FASTDET_INLINE bool is_class(double label, int64_t classes) {
-  return label >= 0 && label < classes && label == int32_t(label);
-}
-FASTDET_INLINE bool is_bad_label(double label, int64_t classes) { return !(label < 0) && !is_class(label, classes); }
-
-#define FASTDET_BAD_LABEL                                                                         \
-  "gt_labels holds %.15g (image %lld, box %lld) but pred_cls has %lld classes; labels are whole " \
-  "numbers from 0, below the class count, or negative for padding"
-
-// A bad label takes no part, like padding, so that it never indexes anything.
-FASTDET_INLINE Truth read_truth(const Simota& op, int64_t image, int64_t index) {
-  const double label = read_label(op, image, index);
-  if (!is_class(label, op.pred_cls.size[2])) return {no_target(), -1};
-  return {read_target(op.gt_boxes, op.gt_centers, op.format, image, index), int32_t(label)};
-}
 
 // ---- Overlap
 
@@ -123,18 +95,13 @@ template <class T> FASTDET_INLINE ClassFold<T> merge(const ClassFold<T>& a, cons
 
 // ---- Cost
 
-// Stands for a miss sum that has not been worked out; PairCost::total then gives a lower bound.
-constexpr float kUnknownSum = -1;
-
 template <class T> FASTDET_INLINE T iou_cost(const Simota& op, T iou) {
   return T(-op.iou_weight) * log(iou + T(1e-8f));
 }
 
-// Below iou_cost for every IoU up to `bound`, without a log: a float's bits, read as an integer,
-// are at most 0.0861 under its log2.
+// Below iou_cost for every IoU up to `bound`.
 template <class T> FASTDET_INLINE T least_iou_cost(const Simota& op, T bound) {
-  constexpr float kLog2 = 0.6931472f;
-  return T(op.iou_weight) * (T((127 - 0.087f) * kLog2) - bits_as_number(bound + T(1e-8f)) * T(0x1p-23f * kLog2));
+  return T(op.iou_weight) * least_log_loss(bound + T(1e-8f));
 }
 
 template <class T> struct PairCost {

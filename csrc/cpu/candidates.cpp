@@ -4,6 +4,25 @@
 #include "cpu/runtime.h"
 
 namespace fastdet::FASTDET_ISA {
+namespace {
+
+// `batch_at(i)` gives the anchors from i on.
+template <class BatchAt> FASTDET_INLINE void store(const AnchorTable& table, BatchAt batch_at) {
+  const Columns<Anchor> to = table.anchors;
+  for (int64_t group = 0; group < table.hulls.group_count; ++group) {
+    table.hulls.set_group(group, [&](int64_t tile) {
+      auto lanes = AnchorHull<Floats>::empty();
+      for (int64_t i = tile * kTile; i < (tile + 1) * kTile; i += kLanes) {
+        const Anchor<Floats> batch = batch_at(i);
+        to.set(i, batch);
+        lanes = merge(lanes, hull_of(batch));
+      }
+      return merge_lanes(lanes);
+    });
+  }
+}
+
+}  // namespace
 
 void AnchorTable::fill(const Tensor& from, float center_radius) const {
   // A row of three reads as a box whose fourth number is the next row's first, which goes unused.
@@ -21,31 +40,20 @@ void AnchorTable::fill(const Tensor& from, float center_radius) const {
 
   const float *x = stored.column(0), *y = stored.column(1), *stride_x = stored.column(2),
               *stride_y = stored.column(one_stride ? 2 : 3);
-  const Columns<Anchor> to = anchors;
-  for (int64_t group = 0; group < hulls.group_count; ++group) {
-    hulls.set_group(group, [&](int64_t tile) {
-      auto lanes = AnchorHull<Floats>::empty();
-      for (int64_t i = tile * kTile; i < (tile + 1) * kTile; i += kLanes) {
-        const auto batch = make_anchor(load(x + i), load(y + i), load(stride_x + i), load(stride_y + i), center_radius);
-        to.set(i, batch);
-        lanes = merge(lanes, hull_of(batch));
-      }
-      return merge_lanes(lanes);
-    });
-  }
+  store(*this, [&](int64_t i) {
+    return make_anchor(load(x + i), load(y + i), load(stride_x + i), load(stride_y + i), center_radius);
+  });
+}
+
+void AnchorTable::fill_with_centers(const Tensor& boxes, BoxFormat format) const {
+  const Columns<Box> stored{anchors.data, anchors.pitch};
+  for (int64_t i = count / kLanes * kLanes; i < tiles * kTile; i += kLanes) stored.set(i, splat(Box<float>{}));
+  load_boxes(boxes, 0, 0, count, stored);
+  for (int64_t i = count; i < tiles * kTile; ++i) stored.column(0)[i] = kNaN;
+  store(*this, [&](int64_t i) { return center_of(to_corners(stored.batch(i), format)); });
 }
 
 namespace {
-
-// Spreads each bit over a byte (little-endian).
-FASTDET_INLINE void store_bools(uint32_t bits, int64_t count, bool* to) {
-  uint64_t bytes[kTile / 8];
-  for (int i = 0; i < kTile / 8; ++i) {
-    const uint64_t own_bit = (bits >> 8 * i & 0xff) * 0x0101010101010101ull & 0x8040201008040201ull;
-    bytes[i] = (own_bit + 0x7f7f7f7f7f7f7f7full) >> 7 & 0x0101010101010101ull;
-  }
-  count >= kTile ? memcpy(to, bytes, kTile) : memcpy(to, bytes, count);
-}
 
 // `test` takes a batch of anchors or of hulls.
 template <class Test> FASTDET_INLINE void write_mask(const AnchorTable& table, Test test, bool* row) {

@@ -16,6 +16,7 @@ struct AnchorTable {
   }
 
   void fill(const Tensor& from, float center_radius) const;
+  void fill_with_centers(const Tensor& boxes, BoxFormat format) const;
 
   // `test` takes a batch of anchors.
   template <class Test> FASTDET_INLINE uint32_t anchor_bits(int64_t tile, Test test) const {

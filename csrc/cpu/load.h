@@ -37,10 +37,16 @@ FASTDET_INLINE void prefetch_run(const Tensor& from, int64_t offset) {
 // to[i] = from[offset + index[i] * stride], padded with 0 up to a whole batch. An absent tensor gives 0.
 void gather(const Tensor& from, int64_t offset, int64_t stride, const int32_t* index, int count, float* to);
 
-// to[i] = from[index[i]], padded with nowhere() up to a whole batch.
-FASTDET_INLINE void gather(Columns<Box> from, const int32_t* index, int count, Columns<Box> to) {
-  if (count % kLanes) to.set(count - count % kLanes, nowhere<Floats>());
+// to[i] = from[index[i]], padded with `filler` up to a whole batch.
+template <template <class> class Record>
+FASTDET_INLINE void gather(Columns<Record> from, const int32_t* index, int count, const Record<Floats>& filler,
+                           Columns<Record> to) {
+  if (count % kLanes) to.set(count - count % kLanes, filler);
   for (int i = 0; i < count; ++i) to.set(i, from.at(index[i]));
+}
+
+FASTDET_INLINE void gather(Columns<Box> from, const int32_t* index, int count, Columns<Box> to) {
+  gather(from, index, count, nowhere<Floats>(), to);
 }
 
 // Rows `first` to `first + count` of boxes[image], as stored, padded with 0 up to a whole batch.

@@ -5,7 +5,7 @@
 #include <cstdio>
 #include <stdexcept>
 
-#include "core/simota.h"
+#include "core/assigner.h"
 
 namespace fastdet {
 namespace {
@@ -23,10 +23,9 @@ void run_workers(void (*work)(void*), void* state) {
   work(state);
 }
 
-void refuse_label(double label, int64_t image, int64_t index, int64_t classes) {
+void refuse_label(const Problem& op, int64_t image, int64_t index) {
   char message[256];
-  std::snprintf(message, sizeof message, FASTDET_BAD_LABEL, label, (long long)image, (long long)index,
-                (long long)classes);
+  std::snprintf(message, sizeof message, FASTDET_BAD_LABEL(op, image, index));
   throw std::invalid_argument(message);
 }
 

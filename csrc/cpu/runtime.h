@@ -1,7 +1,7 @@
 // What the CPU kernels need from code that is compiled only once: threads and errors.
 #pragma once
 
-#include "core/maths.h"
+#include "core/backend.h"
 
 namespace fastdet {
 
@@ -11,7 +11,7 @@ constexpr int kMostThreads = 64;
 // Calls `work(state)` on each thread of torch's OpenMP pool. `work` must not throw.
 void run_workers(void (*work)(void*), void* state);
 
-[[noreturn]] void refuse_label(double label, int64_t image, int64_t index, int64_t classes);
+[[noreturn]] void refuse_label(const Problem& op, int64_t image, int64_t index);
 
 // Calls `task(index, worker)` for each index below `count`; `worker` is below `threads`.
 template <class Task> static void parallel_for(int threads, int64_t count, Task task) {

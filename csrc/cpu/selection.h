@@ -48,6 +48,14 @@ class HighestValues {
   float floor_;
 };
 
+// Records that `box` takes an anchor. The outcome is the same in whatever order boxes come.
+FASTDET_INLINE void claim_anchor(int32_t* claim, int32_t box) {
+  int32_t expected = kUnclaimed;
+  if (!__atomic_compare_exchange_n(claim, &expected, box, false, __ATOMIC_RELAXED, __ATOMIC_RELAXED)) {
+    __atomic_store_n(claim, kContested, __ATOMIC_RELAXED);
+  }
+}
+
 // The `count` lowest of a stream of ranks, in order.
 template <class Real> class BestRanks {
  public:
@@ -75,15 +83,11 @@ template <class Real> class BestRanks {
     if (size_ == count_) worst_ = ranks_[size_ - 1];
   }
 
-  // Records that `box` takes these anchors. The outcome is the same in whatever order boxes come.
+  FASTDET_INLINE int32_t size() const { return size_; }
+  FASTDET_INLINE Rank operator[](int32_t place) const { return ranks_[place]; }
+
   FASTDET_INLINE void claim(int32_t* claims, int32_t box) const {
-    for (int32_t i = 0; i < size_; ++i) {
-      int32_t* claim = claims + Order::index(ranks_[i]);
-      int32_t expected = kUnclaimed;
-      if (!__atomic_compare_exchange_n(claim, &expected, box, false, __ATOMIC_RELAXED, __ATOMIC_RELAXED)) {
-        __atomic_store_n(claim, kContested, __ATOMIC_RELAXED);
-      }
-    }
+    for (int32_t i = 0; i < size_; ++i) claim_anchor(claims + Order::index(ranks_[i]), box);
   }
 
  private:

@@ -49,6 +49,16 @@ template <class Real = float, class Test> FASTDET_INLINE uint32_t tile_bits(Test
   return bits;
 }
 
+// Spreads each bit over a byte (little-endian).
+FASTDET_INLINE void store_bools(uint32_t bits, int64_t count, bool* to) {
+  uint64_t bytes[kTile / 8];
+  for (int i = 0; i < kTile / 8; ++i) {
+    const uint64_t own_bit = (bits >> 8 * i & 0xff) * 0x0101010101010101ull & 0x8040201008040201ull;
+    bytes[i] = (own_bit + 0x7f7f7f7f7f7f7f7full) >> 7 & 0x0101010101010101ull;
+  }
+  count >= kTile ? memcpy(to, bytes, kTile) : memcpy(to, bytes, count);
+}
+
 // Record<T> is a struct of nothing but Ts, such as a Box.
 template <template <class> class Record> constexpr size_t kFields = sizeof(Record<float>) / sizeof(float);
 
@@ -118,23 +128,6 @@ FASTDET_INLINE Lanes swap_lanes(const Lanes& values, std::index_sequence<I...>) 
 #endif
 }
 
-template <size_t Distance = 1, class Lanes, class Combine>
-FASTDET_INLINE auto fold_lanes(const Lanes& values, Combine combine) {
-  if constexpr (Distance == Lanes::size) {
-    return typename Lanes::value_type(values.data[0]);
-  } else {
-    return fold_lanes<2 * Distance>(
-        combine(values, swap_lanes<Distance>(values, std::make_index_sequence<Lanes::size>())), combine);
-  }
-}
-
-template <class Lanes> FASTDET_INLINE auto lowest_lane(const Lanes& values) {
-  return fold_lanes(values, [](const Lanes& a, const Lanes& b) { return min(a, b); });
-}
-template <class Lanes> FASTDET_INLINE auto highest_lane(const Lanes& values) {
-  return fold_lanes(values, [](const Lanes& a, const Lanes& b) { return max(a, b); });
-}
-
 // Folds a batch of records into one, by their own `merge`.
 template <size_t Distance = 1, template <class> class Record, class Lanes>
 FASTDET_INLINE auto merge_lanes(const Record<Lanes>& lanes) {
@@ -146,6 +139,21 @@ FASTDET_INLINE auto merge_lanes(const Record<Lanes>& lanes) {
     };
     return merge_lanes<2 * Distance>(merge(lanes, make_record<Record>(swapped)));
   }
+}
+
+template <class T> struct Extremes {
+  T low, high;
+
+  friend FASTDET_INLINE Extremes merge(const Extremes& a, const Extremes& b) {
+    return {min(a.low, b.low), max(a.high, b.high)};
+  }
+};
+
+template <class Lanes> FASTDET_INLINE auto lowest_lane(const Lanes& values) {
+  return merge_lanes(Extremes<Lanes>{values, values}).low;
+}
+template <class Lanes> FASTDET_INLINE auto highest_lane(const Lanes& values) {
+  return merge_lanes(Extremes<Lanes>{values, values}).high;
 }
 
 }  // namespace fastdet::FASTDET_ISA

@@ -2,22 +2,9 @@
 #pragma once
 
 #include "core/simota.h"
-#include "cpu/candidates.h"
-#include "cpu/selection.h"
+#include "cpu/highest_ious.h"
 
 namespace fastdet::FASTDET_ISA {
-
-// One image, between the passes.
-struct Scene {
-  int64_t image;
-  int32_t boxes;            // those that take part; the next three list them in order
-  Columns<Target> targets;  // padded with no_target()
-  int32_t *labels, *gt_index;
-  uint32_t* usable;          // a word a tile: in the pool, with a finite prediction
-  Columns<Box> predictions;  // nowhere() unless usable; unset in a tile with none
-  Hulls<BoxHull> hulls;
-  int32_t* claims;  // they count boxes as `targets` does
-};
 
 // What is known so far of each anchor's class scores, in one image. Each thread has its own.
 class ClassCache {
@@ -64,7 +51,6 @@ class alignas(64) BoxMatcher {
   struct Shortlist;
 
   int64_t list_preferred(int64_t first_tile, Shortlist& list) const;
-  int32_t find_k(const Shortlist& preferred);
   void borrow(Shortlist& list);
   void rank(Shortlist& list, bool preferred);
 
@@ -72,11 +58,9 @@ class alignas(64) BoxMatcher {
   const AnchorTable* table_;
   const Scene* scene_;
   Truth truth_;
-  HighestValues highest_;
+  HighestIous highest_;
   BestRanks<float> best_;
   ClassCache classes_;
-  float* iou_bounds_;  // of each tile in the groups that find_k looks at
-  int64_t best_tile_;  // where that bound is highest; may be -1
 };
 
 // The third pass: the box that wins each of a tile's `contested` anchors (simota_contest.cpp).

@@ -45,20 +45,16 @@ FASTDET_INLINE float reached_by(const float* values, int size, int32_t count, fl
 }  // namespace
 
 BoxMatcher::BoxMatcher(Workspace& workspace, const Simota& op, const AnchorTable& table)
-    : op_(&op),
-      table_(&table),
-      highest_(workspace, op.topk),
-      best_(workspace, op.topk),
-      classes_(workspace, op),
-      iou_bounds_(workspace.take<float>(table.hulls.group_count * kTile)) {}
+    : op_(&op), table_(&table), highest_(workspace, op), best_(workspace, op.topk), classes_(workspace, op) {}
 
 void BoxMatcher::match(const Scene& scene, int32_t box) {
   scene_ = &scene;
-  truth_ = {scene.targets.at(box), scene.labels[box]};
+  truth_ = scene.truth(box);
   classes_.switch_to(scene.image);
   Shortlist list;
   int64_t next_tile = list_preferred(0, list);
-  best_.reset(find_k(list));
+  // The preferred anchors give a floor that spares most tiles.
+  best_.reset(highest_.find_k(scene, truth_.target.box, reached_by(list.iou, list.size, op_->topk, 0, 1)));
   rank(list, true);
   while (next_tile < table_->tiles) {
     next_tile = list_preferred(next_tile, list);
@@ -81,53 +77,6 @@ int64_t BoxMatcher::list_preferred(int64_t first_tile, Shortlist& list) const {
   });
   list.measure(*scene_, truth_.target.box);
   return next_tile;
-}
-
-int32_t BoxMatcher::find_k(const Shortlist& preferred) {
-  const auto truth = splat(truth_.target.box);
-  const Hulls<BoxHull> hulls = scene_->hulls;
-  const Columns<Box> predictions = scene_->predictions;
-  // The preferred anchors give a floor that spares most tiles.
-  highest_.reset(op_->topk, reached_by(preferred.iou, preferred.size, op_->topk, 0, 1));
-  const auto may_be_higher = [&](const auto& hull) { return iou_bound(truth, hull) > Floats(highest_.floor()); };
-
-  float* const bounds = iou_bounds_;
-  float highest_bound = highest_.floor();
-  int64_t best_group = -1;
-  hulls.for_each_group(may_be_higher, [&](int64_t group) {
-    Floats lanes(0);
-    for (int64_t i = group * kTile; i < (group + 1) * kTile; i += kLanes) {
-      const Floats bound = iou_bound(truth, hulls.tiles.batch(i));
-      bound.store_unaligned(bounds + i);
-      lanes = max(lanes, bound);
-    }
-    const float bound = highest_lane(lanes);
-    best_group = bound > highest_bound ? group : best_group, highest_bound = max(highest_bound, bound);
-  });
-  best_tile_ = best_group < 0 ? -1 : best_group * kTile + __builtin_ctz(tile_bits([&](int i) {
-                                       return load(bounds + best_group * kTile + i) == Floats(highest_bound);
-                                     }));
-  if (highest_bound * op_->topk < 1.9f) return 1;
-
-  const auto scan = [&](int64_t tile) {
-    if (bounds[tile] <= highest_.floor()) return;
-    const Floats floor(highest_.floor());
-    float ious[kTile];
-    const uint32_t higher = tile_bits([&](int i) {
-      const Floats iou = pair_iou(truth, predictions.batch(tile * kTile + i));
-      iou.store_unaligned(ious + i);
-      return iou > floor;
-    });
-    highest_.push(higher, ious);
-  };
-  if (best_tile_ >= 0) scan(best_tile_);
-  hulls.for_each_group(may_be_higher, [&](int64_t group) {
-    const Floats floor(highest_.floor());
-    for_each_bit(tile_bits([&](int i) { return load(bounds + group * kTile + i) > floor; }), [&](int i) {
-      if (group * kTile + i != best_tile_) scan(group * kTile + i);
-    });
-  });
-  return dynamic_k(highest_.sum());
 }
 
 // Fills the places that preferred anchors left, from the other eligible ones.
@@ -162,7 +111,8 @@ void BoxMatcher::borrow(Shortlist& list) {
     return is_eligible(regions, target, bound, op.rule) && cost <= Floats(best_.cost_limit(false));
   };
 
-  if (best_tile_ >= 0) scan(best_tile_, least_iou_cost(op, 1.0f));
+  const int64_t best_tile = highest_.best_tile();
+  if (best_tile >= 0) scan(best_tile, least_iou_cost(op, 1.0f));
   const auto& regions = table_->hulls;
   const auto& hulls = scene_->hulls;
   for (int64_t first = 0; first < hulls.group_count; first += kLanes) {
@@ -172,7 +122,7 @@ void BoxMatcher::borrow(Shortlist& list) {
       const uint32_t promising = tile_bits(
           [&](int i) { return screen(regions.tiles.batch(tile + i), hulls.tiles.batch(tile + i), least + i); });
       for_each_bit(promising, [&](int i) {
-        if (tile + i != best_tile_) scan(tile + i, least[i]);
+        if (tile + i != best_tile) scan(tile + i, least[i]);
       });
     });
   }

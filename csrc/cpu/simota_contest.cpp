@@ -44,27 +44,23 @@ uint32_t settle(const Simota& op, const AnchorTable& table, const Scene& scene, 
   for_each_bit(contested, [&](int i) { best[i] = Order::kNone; });
   Rivals rivals;
   uint32_t entered = 0;
-  for (int32_t first = 0; first < scene.boxes; first += kTile) {
-    const uint32_t near = tile_bits([&](int i) {
-      const auto targets = scene.targets.batch(first + i);
-      return Preferred ? is_preferred(region, targets, rule)
-                       : is_eligible(region, targets, iou_bound(targets.box, hull), rule);
-    });
-    for_each_bit(near, [&](int box) {
-      const auto target = splat(scene.targets.at(first + box));
-      const uint32_t bits =
-          contested & tile_bits([&](int i) {
-            const auto anchors = table.anchors.batch(tile * kTile + i);
-            if constexpr (Preferred) return is_preferred(anchors, target, rule);
-            return is_eligible(anchors, target, pair_iou(target.box, scene.predictions.batch(tile * kTile + i)), rule);
-          });
-      entered |= bits;
-      for_each_bit(bits, [&](int i) {
-        rivals.anchor[rivals.size] = int32_t(tile * kTile + i), rivals.box[rivals.size++] = first + box;
-      });
-      if (rivals.size + kTile > Rivals::kCapacity) rivals.rank(op, scene, best);
-    });
-  }
+  const auto is_near = [&](const auto& targets) {
+    return Preferred ? is_preferred(region, targets, rule)
+                     : is_eligible(region, targets, iou_bound(targets.box, hull), rule);
+  };
+  scene.for_each_box(is_near, [&](int32_t box) {
+    const auto target = splat(scene.targets.at(box));
+    const uint32_t bits =
+        contested & tile_bits([&](int i) {
+          const auto anchors = table.anchors.batch(tile * kTile + i);
+          if constexpr (Preferred) return is_preferred(anchors, target, rule);
+          return is_eligible(anchors, target, pair_iou(target.box, scene.predictions.batch(tile * kTile + i)), rule);
+        });
+    entered |= bits;
+    for_each_bit(
+        bits, [&](int i) { rivals.anchor[rivals.size] = int32_t(tile * kTile + i), rivals.box[rivals.size++] = box; });
+    if (rivals.size + kTile > Rivals::kCapacity) rivals.rank(op, scene, best);
+  });
   rivals.rank(op, scene, best);
   for_each_bit(entered, [&](int i) { scene.claims[tile * kTile + i] = Order::index(best[i]); });
   return contested & ~entered;

@@ -55,6 +55,12 @@ def check_shape(name: str, tensor: Tensor, expected: tuple[int, ...], advice: st
         raise ValueError(f"{name} has shape {shape_text(tensor)} but must be {list(expected)}: {advice}")
 
 
+def check_mask(name: str, mask: Tensor, expected: tuple[int, ...], like: Tensor, advice: str) -> None:
+    check_shape(name, mask, expected, advice)
+    if mask.dtype is not torch.bool or mask.device != like.device:
+        raise ValueError(f"{name} is {mask.dtype} on {mask.device} but must be torch.bool on {like.device}")
+
+
 def check_box_rows(name: str, boxes: Tensor, rows: str) -> None:
     if boxes.dim() not in (2, 3) or boxes.shape[-1] != 4:
         hint = "; for channel-first boxes pass .mT" if boxes.dim() > 1 and boxes.shape[-2] == 4 else ""

@@ -1,9 +1,8 @@
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
-from fastdet.contract.common import check_counts, check_shape, check_tensors, shape_text
+from fastdet.contract.common import check_counts, check_mask, check_shape, check_tensors, shape_text
 
 
 class Matches(NamedTuple):
@@ -14,9 +13,9 @@ class Matches(NamedTuple):
     foreground: Tensor  # [B, A] bool
 
 
-def check_topk(topk: int) -> None:
+def check_topk(topk: int, name: str = "topk") -> None:
     if topk < 1:
-        raise ValueError(f"topk is {topk} but must be at least 1")
+        raise ValueError(f"{name} is {topk} but must be at least 1")
 
 
 def check(cost: Tensor, iou: Tensor, preferred: Tensor | None, topk: int) -> None:
@@ -26,9 +25,5 @@ def check(cost: Tensor, iou: Tensor, preferred: Tensor | None, topk: int) -> Non
         raise ValueError(f"cost has shape {shape_text(cost)} but must be [B, G, A] or [G, A]")
     check_shape("iou", iou, cost.shape, "one value for each of cost's")
     if preferred is not None:
-        check_shape("preferred", preferred, cost.shape, "one value for each of cost's")
-        if preferred.dtype is not torch.bool or preferred.device != cost.device:
-            raise ValueError(
-                f"preferred is {preferred.dtype} on {preferred.device} but must be torch.bool on {cost.device}"
-            )
+        check_mask("preferred", preferred, cost.shape, cost, "one value for each of cost's")
     check_counts(anchors=cost.shape[-1], boxes=cost.shape[-2])

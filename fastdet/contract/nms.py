@@ -29,6 +29,11 @@ def check(boxes: Tensor, scores: Tensor, idxs: Tensor | None, iou_threshold: flo
     return count
 
 
+def check_has_classes(idxs: Tensor | None) -> None:
+    if idxs is None:
+        raise ValueError("idxs is None; give each box's class, or call nms")
+
+
 def as_integers(idxs: Tensor) -> Tensor:
     """Float classes, as sliced from a detection tensor, are compared by value through their bits."""
     if not idxs.is_floating_point():

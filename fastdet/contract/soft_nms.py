@@ -7,7 +7,7 @@ from torch import Tensor
 from fastdet.contract.common import check_choice
 from fastdet.contract.nms import check_scored_boxes
 
-METHODS = {"linear": 0, "gaussian": 1}
+METHODS = ("linear", "gaussian")
 
 
 def check(boxes: Tensor, scores: Tensor, method: str, sigma: float, iou_threshold: float, min_score: float) -> int:

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
+from fastdet.contract.assignment import Assignment, PerImage
 from fastdet.contract.common import BOX_FORMATS, check_anchors, check_box_rows, check_choice, check_tensors
-from fastdet.contract.simota import Assignment, PerImage
 from fastdet.losses import box
 from fastdet.losses.positives import at_positives, normalizer
 from fastdet.ops.simota import simota_assign

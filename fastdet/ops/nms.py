@@ -34,8 +34,7 @@ def batched_nms(
     kind: str = "iou",
 ) -> Tensor:  # [K] int64
     """Like `nms`, but only boxes of one class suppress each other. The result is best first across classes."""
-    if idxs is None:
-        raise ValueError("idxs is None; give each box's class, or call nms")
+    contract.check_has_classes(idxs)
     kept: Tensor = _op(boxes, scores, idxs, iou_threshold, kind)
     return kept
 

@@ -2,11 +2,11 @@ from typing import Any
 
 from torch import Tensor
 
-from fastdet.backends import launcher
 from fastdet.contract import simota as contract
-from fastdet.contract.common import BOX_FORMATS, check_flag, one_per_anchor
-from fastdet.contract.simota import CANDIDATE_RULES, Assignment, PerImage, Problem
-from fastdet.ops.library import register
+from fastdet.contract.assignment import Assignment, PerImage, pad_ground_truth
+from fastdet.contract.common import check_flag, one_per_anchor
+from fastdet.contract.simota import CANDIDATE_RULES, Problem
+from fastdet.ops.assignment import assignment_fields, problem_fields, register_assigner
 from fastdet.reference.simota import solve
 
 
@@ -35,53 +35,25 @@ def simota_assign(
     index, and nothing has a gradient. docs/ops.md gives the exact rules.
     """
     check_flag("from_logits", from_logits)
-    truth = contract.pad_ground_truth(pred_boxes, gt_boxes, gt_labels, gt_centers)
+    truth = pad_ground_truth(gt_boxes, gt_labels, gt_centers, pred_boxes=pred_boxes)
     radius = contract.radius_or_default(center_radius, candidates)
     options = box_format, from_logits, candidates, radius, topk, iou_weight, cls_weight
     return Assignment(*_op(pred_boxes, pred_cls, pred_obj, anchors, *truth, *options))
 
 
-def _allocate(problem: Problem) -> Assignment:
-    contract.check(problem)
-    return contract.empty_assignment(problem)
-
-
-def _run(*arguments: Any) -> Assignment:
-    problem = Problem(*arguments)
-    if not (launch := launcher(problem.pred_boxes.device, "simota_assign")):
-        return solve(problem)
-    result = _allocate(problem)
-    launch(
-        problem.pred_boxes,
-        problem.pred_cls,
-        one_per_anchor(problem.pred_obj, problem.pred_boxes),
-        problem.anchors,
-        problem.gt_boxes,
-        problem.gt_labels,
-        problem.gt_centers,
-        BOX_FORMATS[problem.box_format],
-        problem.from_logits,
-        CANDIDATE_RULES[problem.candidates],
-        problem.center_radius,
-        min(problem.topk, problem.anchors.shape[0]),
-        problem.iou_weight,
-        problem.cls_weight,
-        result.positive_index.shape[-1],
-        result.gt_index,
-        result.iou,
-        result.foreground,
-        result.labels,
-        result.boxes,
-        result.num_positives,
-        result.positive_index,
+def _fields(p: Problem, result: Assignment) -> tuple[Any, ...]:
+    return (
+        *problem_fields(
+            p.pred_boxes, p.pred_cls, p.anchors, None, p.gt_boxes, p.gt_labels, p.gt_centers, p.box_format, p.topk
+        ),
+        *assignment_fields(result),
+        one_per_anchor(p.pred_obj, p.pred_boxes),
+        p.from_logits,
+        CANDIDATE_RULES[p.candidates],
+        p.center_radius,
+        p.iou_weight,
+        p.cls_weight,
     )
-    return result
 
 
-_op = register(
-    "simota_assign(Tensor pred_boxes, Tensor pred_cls, Tensor? pred_obj, Tensor anchors, Tensor gt_boxes, "
-    "Tensor gt_labels, Tensor? gt_centers, str box_format, bool from_logits, str candidates, float center_radius, "
-    "int topk, float iou_weight, float cls_weight) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
-    run=_run,
-    fake=lambda *arguments: tuple(_allocate(Problem(*arguments))),
-)
+_op = register_assigner("simota_assign", Problem, contract.allocate, solve, _fields)

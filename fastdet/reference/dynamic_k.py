@@ -29,18 +29,23 @@ def dynamic_k(iou: Tensor, topk: int) -> Tensor:  # [..., G, A] -> [..., G]
     return total.long().clamp(min=1)
 
 
+def cheapest(cost: Tensor, k: Tensor | int, preferred: Tensor | None = None) -> Tensor:  # [..., G, A] -> bool
+    """Mark each box's k best anchors. An infinite cost is never taken."""
+    order = cost.argsort(dim=-1, stable=True)
+    if preferred is not None:
+        order = order.gather(-1, (~preferred).gather(-1, order).byte().argsort(dim=-1, stable=True))
+    among_first_k = (torch.arange(cost.shape[-1], device=cost.device) < k).expand_as(order)
+    return torch.zeros_like(among_first_k).scatter(-1, order, among_first_k) & (cost < torch.inf)
+
+
 def match(cost: Tensor, iou: Tensor, preferred: Tensor, k: Tensor) -> Matches:
-    """Let each box take its k best anchors, and settle contests. An infinite cost is never taken."""
+    """Let each box take its k best anchors, and settle contests."""
     *batch, boxes, anchors = cost.shape
     if boxes == 0:
         gt_index = torch.full((*batch, anchors), -1, device=cost.device)
         return Matches(gt_index, iou.new_zeros(gt_index.shape), gt_index >= 0)
 
-    order = cost.argsort(dim=-1, stable=True)
-    order = order.gather(-1, (~preferred).gather(-1, order).byte().argsort(dim=-1, stable=True))
-    among_first_k = torch.arange(anchors, device=cost.device) < k[..., None]
-    taken = torch.zeros_like(preferred).scatter(-1, order, among_first_k) & (cost < torch.inf)
-
+    taken = cheapest(cost, k[..., None], preferred)
     takers = taken.sum(-2)
     in_best_tier = preferred | ~preferred.any(-2, keepdim=True)
     box = torch.where(takers > 1, cost.where(in_best_tier, torch.inf).argmin(-2), taken.byte().argmax(-2))

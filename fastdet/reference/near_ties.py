@@ -1,13 +1,15 @@
 """Tell a wrong SimOTA result from one that float32 rounding explains."""
 
 import inspect
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fastdet.contract.simota import Problem, radius_or_default
-from fastdet.reference.simota import each_image, log_class_scores, score_pairs, simota_assign
+from fastdet.reference.assignment import each_image
+from fastdet.reference.simota import log_class_scores, score_pairs, simota_assign
 
 ROUNDING = 4 * torch.finfo(torch.float32).eps  # a few operations' worth
 
@@ -19,36 +21,63 @@ def unexplained_anchors(gt_index: Tensor, *arguments: Any, **options: Any) -> Te
     The other arguments are simota_assign's, with padded ground truth. Candidates, IoUs and k are exact on
     every back end, so they get no tolerance.
     """
-    call = inspect.signature(simota_assign).bind(*arguments, **options)
-    call.apply_defaults()
-    problem = Problem(**call.arguments)
+    problem = problem_of(simota_assign, Problem, arguments, options)
     problem = problem._replace(center_radius=radius_or_default(problem.center_radius, problem.candidates))
-    unexplained = torch.zeros_like(gt_index, dtype=torch.bool)
+    return unexplained(gt_index, problem, _possible_results)
+
+
+def problem_of(op: Callable[..., Any], problem_type: type, arguments: Sequence[Any], options: dict[str, Any]) -> Any:
+    call = inspect.signature(op).bind(*arguments, **options)
+    call.apply_defaults()
+    return problem_type(**call.arguments)
+
+
+def unexplained(gt_index: Tensor, problem: Any, possible_for: Callable[[Any], Tensor]) -> Tensor:
+    """`possible_for(image)` gives its possible_results."""
+    marked = torch.zeros_like(gt_index, dtype=torch.bool)
     for index, image in each_image(problem):
-        possible = _possible_results(image)
-        unexplained[index] = ~possible[gt_index[index], torch.arange(possible.shape[1], device=possible.device)]
-    return unexplained
+        possible = possible_for(image)
+        marked[index] = ~possible[gt_index[index], torch.arange(possible.shape[1], device=possible.device)]
+    return marked
 
 
-def _possible_results(image: Problem) -> Tensor:  # [G + 1, A] bool; the last row is the background
-    cost, _, preferred, k = score_pairs(image, torch.float64)
-    if cost.numel() == 0:
-        return preferred.new_ones(len(cost) + 1, cost.shape[1])
-    eligible = cost.isfinite()
-    error = _cost_error(image, cost).where(eligible, 0)
-    # A step above every cost puts the preferred pairs first, and float64 can afford it.
-    step = 2 * (cost.where(eligible, 0).abs() + error).max() + 1
-    best_case, worst_case = cost + step * ~preferred - error, cost + step * ~preferred + error
+class Range(NamedTuple):
+    """Where each pair's cost may lie, [G, A]. An infinite end means that the pair may be ineligible."""
 
-    # The counts of the pairs that may come first, and of those that must. The former includes the pair itself.
-    surely_taken = eligible & (torch.searchsorted(best_case.sort().values, worst_case, right=True) <= k[:, None])
-    maybe_taken = eligible & (torch.searchsorted(worst_case.sort().values, best_case) < k[:, None])
+    low: Tensor
+    high: Tensor
+
+
+def possibly_taken(cost: Range, k: Tensor) -> tuple[Tensor, Tensor]:
+    """Mark the pairs that may be among their box's k cheapest, and those that must be."""
+    # The counts of the pairs that must come first, and of those that may. The latter includes the pair itself.
+    must_precede = torch.searchsorted(cost.high.sort().values, cost.low.contiguous())
+    may_precede = torch.searchsorted(cost.low.sort().values, cost.high.contiguous(), right=True)
+    return (cost.low < torch.inf) & (must_precede < k[:, None]), (cost.high < torch.inf) & (may_precede <= k[:, None])
+
+
+def possible_results(maybe_taken: Tensor, surely_taken: Tensor, contest: Range) -> Tensor:  # [G + 1, A] bool
+    """Mark the boxes that each anchor may end with. The last row is the background."""
+    if not len(maybe_taken):
+        return maybe_taken.new_ones(1, maybe_taken.shape[1])
     takes_alone = maybe_taken & (surely_taken.sum(0) == surely_taken.long())
-    wins_contest = eligible & (maybe_taken.sum(0) > 1) & (best_case <= worst_case.amin(0))
+    wins_contest = (maybe_taken.sum(0) > 1) & (contest.low < torch.inf) & (contest.low <= contest.high.amin(0))
     return torch.cat([takes_alone | wins_contest, ~surely_taken.any(0, keepdim=True)])
 
 
-def _cost_error(image: Problem, cost: Tensor) -> Tensor:
+def _possible_results(image: Problem) -> Tensor:
+    cost, _, preferred, k = score_pairs(image, torch.float64)
+    costs = Range(cost, cost)
+    if cost.numel():
+        eligible = cost.isfinite()
+        error = cost_error(image, cost).where(eligible, 0)
+        # A step above every cost puts the preferred pairs first, and float64 can afford it.
+        step = 2 * (cost.where(eligible, 0).abs() + error).max() + 1
+        costs = Range(cost + step * ~preferred - error, cost + step * ~preferred + error)
+    return possible_results(*possibly_taken(costs, k), costs)
+
+
+def cost_error(image: Problem, cost: Tensor) -> Tensor:
     complement = -log_class_scores(image, torch.float64).expm1()  # [A, C]
     # float32 holds 1 - p to a fixed absolute error; where that swallows it, the log may hit its cap.
     miss_error = torch.where(complement > ROUNDING, ROUNDING / complement, 100)

@@ -26,6 +26,7 @@ def batched_nms(
     kind: str = "iou",
 ) -> Tensor:  # [K] int64
     """See `fastdet.batched_nms`."""
+    contract.check_has_classes(idxs)
     contract.check(boxes, scores, idxs, iou_threshold, kind)
     return greedy(boxes, scores, contract.as_integers(idxs), iou_threshold, kind)
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from fastdet.contract import postprocess as contract
-from fastdet.contract.common import widest_dtype
+from fastdet.contract.common import check_flag, widest_dtype
 from fastdet.contract.postprocess import Detections, ImageDetections, Request
 from fastdet.reference.iou import to_corners
 from fastdet.reference.nms import greedy
@@ -25,6 +25,7 @@ def postprocess(
     box_format: str = "xyxy",
 ) -> Detections:
     """See `fastdet.postprocess`."""
+    check_flag("from_logits", from_logits)
     options = score_threshold, iou_threshold, max_detections, class_agnostic, multi_label, contract.class_list(classes)
     return solve(Request(pred_boxes, pred_cls, pred_obj, from_logits, *options, box_format))
 

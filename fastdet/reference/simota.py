@@ -1,4 +1,3 @@
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -6,10 +5,12 @@ from torch import Tensor
 from torch.nn.functional import logsigmoid
 
 from fastdet.contract import simota as contract
-from fastdet.contract.simota import Assignment, PerImage, Problem
-from fastdet.reference.candidates import masks, targets
+from fastdet.contract.assignment import Assignment, PerImage, pad_ground_truth
+from fastdet.contract.common import check_flag
+from fastdet.contract.simota import Problem
+from fastdet.reference.assignment import assignment_of, ground_truth, pooled_iou, solve_each_image
+from fastdet.reference.candidates import masks
 from fastdet.reference.dynamic_k import dynamic_k, match
-from fastdet.reference.iou import box_iou, to_corners
 
 
 def simota_assign(
@@ -30,42 +31,18 @@ def simota_assign(
     cls_weight: float = 1.0,
 ) -> Assignment:
     """See `fastdet.simota_assign`."""
-    truth = contract.pad_ground_truth(pred_boxes, gt_boxes, gt_labels, gt_centers)
+    check_flag("from_logits", from_logits)
+    truth = pad_ground_truth(gt_boxes, gt_labels, gt_centers, pred_boxes=pred_boxes)
     radius = contract.radius_or_default(center_radius, candidates)
     options = box_format, from_logits, candidates, radius, topk, iou_weight, cls_weight
     return solve(Problem._make((pred_boxes, pred_cls, pred_obj, anchors, *truth, *options)))
 
 
-@torch.no_grad()
 def solve(problem: Problem) -> Assignment:
-    contract.check(problem)
-    _check_labels(problem.gt_labels, problem.pred_cls.shape[-1])
-    result = contract.empty_assignment(problem)
-    for index, image in each_image(problem):
-        pairs = score_pairs(image, torch.float32)
-        gt_index, iou, foreground = match(pairs.cost, pairs.iou, pairs.preferred, pairs.k)
-        # Index -1 picks the row that is appended for the background.
-        labels = torch.cat([image.gt_labels.long(), gt_index.new_full((1,), -1)])[gt_index]
-        boxes = torch.cat([image.gt_boxes.float(), iou.new_zeros(1, 4)])[gt_index]
-        positives = foreground.nonzero().flatten()
-        listed = torch.cat([positives, positives.new_full((contract.positive_slots(problem) - len(positives),), -1)])
-        for field, value in zip(
-            result, (gt_index, labels, iou, foreground, boxes, foreground.sum(), listed), strict=True
-        ):
-            field[index] = value
-    return result
+    def solve_image(image: Problem) -> Assignment:
+        return assignment_of(image, *match(*score_pairs(image, torch.float32))[:2])
 
-
-def each_image(problem: Problem) -> Iterator[tuple[tuple[int, ...], Problem]]:
-    """Give each image's index into a result, and its part of the problem."""
-    if problem.pred_boxes.dim() == 2:
-        yield (), problem
-        return
-    batched = {
-        name: value for name, value in problem._asdict().items() if isinstance(value, Tensor) and name != "anchors"
-    }
-    for image in range(len(problem.pred_boxes)):
-        yield (image,), problem._replace(**{name: value[image] for name, value in batched.items()})  # type: ignore[arg-type]
+    return solve_each_image(problem, contract.allocate(problem), solve_image)
 
 
 class Pairs(NamedTuple):
@@ -77,16 +54,13 @@ class Pairs(NamedTuple):
 
 def score_pairs(image: Problem, cost_dtype: torch.dtype) -> Pairs:
     labels = image.gt_labels.long()
-    gt_boxes = image.gt_boxes.float().where(image.gt_labels[:, None] >= 0, torch.nan)
-    corners, centers = targets(gt_boxes, image.gt_centers, image.box_format)
+    corners, centers = ground_truth(image)
     in_box, in_center = masks(image.anchors, corners, centers, image.center_radius)
     candidate, preferred = (
         (in_center,) * 2 if image.candidates == "center" else (in_box | in_center, in_box & in_center)
     )
 
-    predictions = to_corners(image.pred_boxes.float(), image.box_format)
-    usable = candidate.any(0) & predictions.isfinite().all(-1)  # [A]
-    iou = box_iou(corners, predictions).nan_to_num(0).where(usable, 0)
+    usable, iou = pooled_iou(corners, image.pred_boxes, candidate.any(0), image.box_format)
 
     log_p = log_class_scores(image, cost_dtype)  # [A, C]
     hit, miss = (-log_p).clamp(max=100), (-torch.log1p(-log_p.exp())).clamp(max=100)
@@ -107,12 +81,3 @@ def log_class_scores(image: Problem, dtype: torch.dtype) -> Tensor:
     if image.pred_obj is None:
         return log_probability(image.pred_cls)
     return (log_probability(image.pred_cls) + log_probability(image.pred_obj.reshape(-1, 1))) / 2
-
-
-def _check_labels(labels: Tensor, classes: int) -> None:
-    bad = ~((labels < 0) | ((labels.long() < classes) & (labels == labels.long())))
-    if bad.any():
-        raise ValueError(
-            f"gt_labels holds {labels[bad][0].item():.15g} but pred_cls has {classes} classes; "
-            "labels are whole numbers from 0, below the class count, or negative for padding"
-        )

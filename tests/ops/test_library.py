@@ -131,7 +131,8 @@ def test_a_device_without_kernels_runs_the_reference_and_warns_once(name, use_ke
     with pytest.warns(UserWarning, match="no kernels for cpu") as caught:
         results = call.run(), call.run(*with_gradients(call.tensors))
     assert len(caught) == 1
-    assert_identical(results, (expected, expected))
+    compare = torch.testing.assert_close if name == "task_aligned_assign" else assert_identical  # it has arctangents
+    compare(results, (expected, expected))
 
 
 @pytest.mark.filterwarnings("ignore:fastdet runs")

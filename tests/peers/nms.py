@@ -1,20 +1,11 @@
 """The peers' suppression, each as `prepare(...) -> run`; conversions stay outside `run`."""
 
 import functools
-import importlib
-import os
-from importlib.util import find_spec
 
 import torch
 
 from tests.inputs import from_corners
-
-
-def peer(require, module):
-    name = module.partition(".")[0]
-    require(find_spec(name), f"{name} is not installed; run scripts/install-peers")
-    os.environ.setdefault("YOLO_OFFLINE", "1")
-    return importlib.import_module(module)
+from tests.peers.frameworks import peer
 
 
 def torchvision(require, boxes, scores, threshold):

@@ -3,20 +3,12 @@
 `run` is the work that the peer's own trainer does for a batch; layout changes stay outside it.
 """
 
-import functools
 import importlib
-import os
-import sys
-from importlib.util import find_spec
-from pathlib import Path
-from unittest import mock
 
 import torch
 
 from tests.inputs import from_corners
-
-# Where scripts/install-peers puts it: it shares its import name with today's YOLOX.
-YOLOX_030 = Path(os.environ.get("FASTDET_YOLOX_030", Path(sys.prefix, "yolox-0.3.0")))
+from tests.peers.frameworks import importing_yolox, is_installed, prepare_mmdet
 
 
 def _images(scene):
@@ -26,41 +18,40 @@ def _images(scene):
         yield image, scene.gt_boxes[image, rows], labels[rows], rows
 
 
-def mmdet(scene):
-    from tests.peers import mmcv_shim
-
-    mmcv_shim.install()
-    from mmdet.models.task_modules.assigners import SimOTAAssigner
+def mmdet_assigner(scene, kind, options, predictions, *between):
+    """`predictions(image)` gives the fields of its pred_instances."""
+    prepare_mmdet()
+    from mmdet.registry import TASK_UTILS
     from mmengine.structures import InstanceData
 
-    assigner, images = SimOTAAssigner(center_radius=2.5), list(_images(scene))
-    priors = torch.cat([scene.anchors, scene.anchors[:, 2:]], dim=1)
-
-    def assign(image, boxes, labels):
-        scores = (scene.pred_cls[image].sigmoid() * scene.pred_obj[image, :, None].sigmoid()).sqrt_()
-        predictions = InstanceData(bboxes=scene.pred_boxes[image], scores=scores, priors=priors)
-        return assigner.assign(predictions, InstanceData(bboxes=boxes, labels=labels))
+    assigner, images = TASK_UTILS.build({"type": kind, **options}), list(_images(scene))
+    inputs = [
+        (InstanceData(**predictions(image)), *between, InstanceData(bboxes=boxes, labels=labels))
+        for image, boxes, labels, _ in images
+    ]
 
     def to_gt_index(results):
         lookups = (torch.cat([rows.new_full((1,), -1), rows]) for *_, rows in images)  # it counts from 1
-        return torch.stack([lookup[result.gt_inds] for lookup, result in zip(lookups, results, strict=True)])
+        return torch.stack(
+            [lookup[result.gt_inds.clamp(min=0)] for lookup, result in zip(lookups, results, strict=True)]
+        )
 
-    return lambda: [assign(*image[:3]) for image in images], to_gt_index
+    return lambda: [assigner.assign(*arguments) for arguments in inputs], to_gt_index
 
 
-@functools.cache
+def mmdet(scene):
+    priors = torch.cat([scene.anchors, scene.anchors[:, 2:]], dim=1)
+
+    def predictions(image):
+        scores = (scene.pred_cls[image].sigmoid() * scene.pred_obj[image, :, None].sigmoid()).sqrt_()
+        return {"bboxes": scene.pred_boxes[image], "scores": scores, "priors": priors}
+
+    return mmdet_assigner(scene, "SimOTAAssigner", {"center_radius": 2.5}, predictions)
+
+
 def yolox_030_head():
-    """Import it beside today's YOLOX, and leave no trace under their shared name."""
-
-    def take_modules():
-        return {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] == "yolox"}
-
-    todays = take_modules()
-    with mock.patch.object(sys, "path", [str(YOLOX_030), *sys.path]):
-        head = importlib.import_module("yolox.models.yolo_head").YOLOXHead
-    take_modules()
-    sys.modules.update(todays)
-    return head
+    with importing_yolox("yolox-0.3.0"):
+        return importlib.import_module("yolox.models.yolo_head").YOLOXHead
 
 
 def _yolox(scene, head_type, is_030):
@@ -99,7 +90,7 @@ def yolox(scene):
 
 # name: how to call it, its candidate rule, and whether it is installed
 PEERS = {
-    "mmdet": (mmdet, "box_or_center", bool(find_spec("mmdet"))),
-    "yolox-0.3.0": (yolox_030, "box_or_center", YOLOX_030.exists()),
-    "yolox": (yolox, "center", bool(find_spec("yolox"))),
+    "mmdet": (mmdet, "box_or_center", is_installed("mmdet")),
+    "yolox-0.3.0": (yolox_030, "box_or_center", is_installed("yolox-0.3.0")),
+    "yolox": (yolox, "center", is_installed("yolox")),
 }

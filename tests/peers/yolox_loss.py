@@ -7,6 +7,7 @@ import torch
 
 from fastdet import scenes
 from tests.inputs import from_corners
+from tests.peers.frameworks import prepare_mmdet
 from tests.peers.simota import PEERS, yolox_030_head
 
 
@@ -17,9 +18,9 @@ def raw_outputs(scene):
     return torch.cat([*reg, scene.pred_obj[..., None], scene.pred_cls], -1).requires_grad_()
 
 
-def _yolox(scene, use_l1, head_type):
-    head = head_type(scene.pred_cls.shape[-1], width=0.125)
-    head.use_l1 = use_l1
+def yolox_head_loss(scene, head):
+    """Its `run` gives all that get_losses does."""
+    images = scene.anchors.new_empty(0, 3, *[int(scene.anchors[-1, 0] + 16)] * 2)  # ByteTrack reads their size
     stride = scene.anchors[:, 2:]
     cell = scene.anchors[:, :2] / stride - 0.5
     labels = torch.cat([scene.gt_labels[..., None], from_corners(scene.gt_boxes, "cxcywh")], -1)
@@ -28,9 +29,16 @@ def _yolox(scene, use_l1, head_type):
     def run(raw):
         xy, wh, scores = raw.split([2, 2, raw.shape[-1] - 4], -1)
         outputs, originals = torch.cat([(xy + cell) * stride, wh.exp() * stride, scores], -1), [torch.cat([xy, wh], -1)]
-        return head.get_losses(None, [cell.T[:1]], [cell.T[1:]], [stride.T], labels, outputs, originals, raw.dtype)[1:5]
+        return head.get_losses(images, [cell.T[:1]], [cell.T[1:]], [stride.T], labels, outputs, originals, raw.dtype)
 
     return run
+
+
+def _yolox(scene, use_l1, head_type):
+    head = head_type(scene.pred_cls.shape[-1], width=0.125)
+    head.use_l1 = use_l1
+    run = yolox_head_loss(scene, head)
+    return lambda raw: run(raw)[1:5]
 
 
 def yolox(scene, use_l1):
@@ -39,19 +47,20 @@ def yolox(scene, use_l1):
     return _yolox(scene, use_l1, YoloxHead)
 
 
-def mmdet(scene, use_l1):
-    from tests.peers import mmcv_shim
-
-    mmcv_shim.install()
+def mmdet_head(classes, use_l1, **options):
+    prepare_mmdet()
     from mmdet.models.dense_heads import YOLOXHead
-    from mmdet.utils import register_all_modules
     from mmengine import ConfigDict
+
+    train_cfg = ConfigDict(assigner={"type": "SimOTAAssigner", "center_radius": 2.5})
+    head = YOLOXHead(classes, in_channels=8, feat_channels=8, train_cfg=train_cfg, **options)
+    head.use_l1 = use_l1
+    return head
+
+
+def mmdet_head_loss(scene, head):
     from mmengine.structures import InstanceData
 
-    register_all_modules()
-    classes, train_cfg = scene.pred_cls.shape[-1], ConfigDict(assigner={"type": "SimOTAAssigner", "center_radius": 2.5})
-    head = YOLOXHead(classes, in_channels=8, feat_channels=8, train_cfg=train_cfg)
-    head.use_l1 = use_l1
     truth = [
         InstanceData(bboxes=boxes[labels >= 0], labels=labels[labels >= 0])
         for boxes, labels in zip(*scene[4:], strict=True)
@@ -63,11 +72,15 @@ def mmdet(scene, use_l1):
             level.mT.unflatten(2, (side, side))
             for level, side in zip(raw.split([s * s for s in sides], 1), sides, strict=True)
         ]
-        reg, obj, cls = zip(*(level.split([4, 1, classes], 1) for level in levels), strict=True)
+        reg, obj, cls = zip(*(level.split([4, 1, head.num_classes], 1) for level in levels), strict=True)
         losses = head.loss_by_feat(cls, reg, obj, truth, [{}] * len(truth))
         return losses["loss_bbox"], losses["loss_obj"], losses["loss_cls"], losses.get("loss_l1", 0)
 
     return run
+
+
+def mmdet(scene, use_l1):
+    return mmdet_head_loss(scene, mmdet_head(scene.pred_cls.shape[-1], use_l1))
 
 
 LOSSES = {"mmdet": mmdet, "yolox": yolox, "yolox-0.3.0": lambda scene, use_l1: _yolox(scene, use_l1, yolox_030_head())}

@@ -1,0 +1,1 @@
+"""Patches for other people's trainers, one file a framework. See `fastdet.patch`."""

@@ -1,0 +1,96 @@
+"""Tell whether a framework's code is the code that a patch stands in for."""
+
+import ast
+import hashlib
+import importlib
+import inspect
+import operator
+from collections.abc import Iterator, Mapping
+from types import FunctionType
+from typing import Any
+
+# "module:attribute.path" -> the fingerprint of its source
+Fingerprints = Mapping[str, str]
+
+
+class UnknownVersionError(RuntimeError):
+    """The installed framework is a version or fork whose maths fastdet has not been checked against."""
+
+
+class Stock:
+    """Functions that a replacement stands in for, as they were when the framework was recognised."""
+
+    def __init__(self, *paths: str) -> None:
+        self._methods, self._functions = [], []
+        for path in paths:
+            module, _, attribute = path.partition(":")
+            if "." in attribute:
+                self._methods.append((attribute.partition(".")[2], find(path)))
+            else:
+                self._functions.append((importlib.import_module(module), attribute, find(path)))
+
+    def serves(self, instance: object) -> bool:
+        """False if a subclass, the instance or a later assignment has put other code in their place."""
+        return all(
+            getattr(getattr(instance, name, None), "__func__", None) is method for name, method in self._methods
+        ) and all(getattr(module, name) is function for module, name, function in self._functions)
+
+
+def recognise(framework: str, versions: Mapping[str, Fingerprints]) -> str:
+    """Name the version that is installed. Version numbers would not do: forks keep them."""
+    importlib.import_module(framework)
+    changed = {
+        version: [path for path, expected in functions.items() if fingerprint(path) != expected]
+        for version, functions in versions.items()
+    }
+    nearest = min(changed, key=lambda version: len(changed[version]) / len(versions[version]))
+    if changed[nearest]:
+        names = ", ".join(path.replace(":", ".") for path in changed[nearest])
+        raise UnknownVersionError(
+            f"fastdet does not recognise the {framework} in {importlib.import_module(framework).__file__}, and has "
+            f"patched nothing. It differs from {nearest} in {names}. Install a version that fastdet knows "
+            f"({'; '.join(versions)}), or call fastdet's ops from your own code"
+        )
+    return nearest
+
+
+def find(path: str) -> Any:
+    module, _, attribute = path.partition(":")
+    return operator.attrgetter(attribute)(importlib.import_module(module))
+
+
+def undecorated(function: FunctionType) -> FunctionType:
+    """Look through no_grad and the like, but not through a user's wrapper, which may change the result."""
+    while hasattr(function, "__wrapped__") and function.__globals__["__name__"].startswith(("torch.", "mmengine.")):
+        function = function.__wrapped__
+    return function
+
+
+def fingerprint(path: str) -> str | None:
+    """Hash a function's syntax, without its comments, layout, docstring and annotations. None if it has none."""
+    try:
+        source = inspect.getsource(undecorated(find(path)).__code__)
+    except (AttributeError, OSError):
+        return None
+    except ModuleNotFoundError as error:
+        if not path.startswith(f"{error.name}") or "." not in f"{error.name}":
+            raise  # the framework lacks a dependency
+        return None
+    tree = ast.parse(f"if True:\n{source}" if source[0].isspace() else source)
+    return hashlib.sha256(repr(list(_outline(tree))).encode()).hexdigest()[:12]
+
+
+def _outline(node: object) -> Iterator[object]:
+    """Unlike ast.dump, this is the same in every version of Python."""
+    if isinstance(node, list):
+        for item in node:
+            yield from _outline(item)
+    elif not isinstance(node, ast.AST):
+        yield node
+    elif not (isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)):
+        yield type(node).__name__
+        for name, value in ast.iter_fields(node):
+            if name not in ("annotation", "returns") and value is not None and value != []:
+                yield name
+                yield from _outline(value)
+        yield "end"

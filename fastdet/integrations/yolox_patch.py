@@ -1,0 +1,202 @@
+"""YOLOX: the loss for the whole batch, get_assignments and postprocess."""
+
+import functools
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fastdet.contract.assignment import Assignment
+from fastdet.integrations.patching import Plan
+from fastdet.integrations.recognition import Fingerprints, Stock, recognise
+from fastdet.integrations.targets import soft_targets
+from fastdet.ops.postprocess import postprocess
+from fastdet.ops.simota import simota_assign
+from fastdet.reference.iou import to_corners
+
+_MODULE = "yolox.models.yolo_head"
+_POSTPROCESS = "yolox.utils.boxes:postprocess"
+
+
+class Variant(NamedTuple):
+    head: str
+    candidates: str
+    methods: Fingerprints  # of the head
+    postprocess: str = "f8b268ee1b76"
+    is_bytetrack: bool = False
+
+    def path(self, method: str) -> str:
+        return f"{_MODULE}:{self.head}.{method}"
+
+    def head_functions(self) -> Fingerprints:
+        return {self.path(name): code for name, code in self.methods.items()} | {
+            f"{_MODULE}:bboxes_iou": "02630af63c4c"
+        }
+
+
+VARIANTS = {
+    "Megvii's YOLOX 0.3.0": Variant(
+        "YOLOXHead",
+        "box_or_center",
+        {
+            "get_losses": "787045e521e6",
+            "get_assignments": "f02328cc5def",
+            "get_in_boxes_info": "11b7a324fbc7",
+            "dynamic_k_matching": "6f30e65ca00d",
+        },
+    ),
+    "Megvii's YOLOX main": Variant(
+        "YOLOXHead",
+        "center",
+        {
+            "get_losses": "2598448a3bb2",
+            "get_assignments": "833ab40daedf",
+            "get_geometry_constraint": "6febaf0a7aaf",
+            "simota_matching": "2b639f536908",
+        },
+    ),
+    "pixeltable-yolox 0.4.3": Variant(
+        "YoloxHead",
+        "center",
+        {
+            "get_losses": "2598448a3bb2",
+            "get_assignments": "833ab40daedf",
+            "get_geometry_constraint": "6febaf0a7aaf",
+            "simota_matching": "a3a83611e417",
+        },
+    ),
+    "ByteTrack's YOLOX": Variant(
+        "YOLOXHead",
+        "box_or_center",
+        {
+            "get_losses": "5cd3c5bab435",
+            "get_assignments": "543a22ffbece",
+            "get_in_boxes_info": "af6e51901ba5",
+            "dynamic_k_matching": "64f82ea1c505",
+        },
+        postprocess="01a562e6abf5",
+        is_bytetrack=True,
+    ),
+}
+
+
+def plan() -> Plan:
+    version = recognise(
+        "yolox", {name: v.head_functions() | {_POSTPROCESS: v.postprocess} for name, v in VARIANTS.items()}
+    )
+    variant = VARIANTS[version]
+    rule = _Rule(variant)
+    return Plan(
+        version,
+        {
+            variant.path("get_losses"): functools.partial(_get_losses, rule),
+            variant.path("get_assignments"): functools.partial(_get_assignments, rule),
+            _POSTPROCESS: _postprocess,
+        },
+    )
+
+
+class _Rule:
+    """How one variant assigns, and the code of its own that this stands in for."""
+
+    def __init__(self, variant: Variant) -> None:
+        self.variant = variant
+        callers = variant.path("get_losses"), variant.path("get_assignments")
+        self.helpers = Stock(*(path for path in variant.head_functions() if path not in callers))
+        self.assigner = Stock(variant.path("get_assignments"))
+
+    def assign(
+        self, predictions: tuple[Tensor, ...], grid: Tensor, boxes: Tensor, labels: Tensor, images: Any
+    ) -> Assignment:
+        """`grid` is [3, A]: the column, row and stride of each cell."""
+        grid = grid.float()
+        anchors = torch.cat([(grid[:2] + 0.5) * grid[2], grid[2:]]).T
+        centers = None
+        if self.variant.is_bytetrack:  # its boxes may leave the image
+            height, width = images.shape[2:]
+            centers = torch.stack([boxes[..., 0].clamp(0, width), boxes[..., 1].clamp(0, height)], -1)
+        options: dict[str, Any] = {"box_format": "cxcywh", "candidates": self.variant.candidates, "gt_centers": centers}
+        return simota_assign(predictions[0], predictions[1], predictions[2], anchors, boxes, labels.long(), **options)
+
+
+def _get_assignments(
+    rule: _Rule,
+    self: Any,
+    batch_idx: int,
+    gt_bboxes_per_image: Tensor,
+    gt_classes: Tensor,
+    bboxes_preds_per_image: Tensor,
+    expanded_strides: Tensor,
+    x_shifts: Tensor,
+    y_shifts: Tensor,
+    cls_preds: Tensor,
+    obj_preds: Tensor,
+    imgs: Tensor | None = None,
+    **_: Any,
+) -> Any:
+    if not rule.helpers.serves(self):
+        return NotImplemented
+    predictions = bboxes_preds_per_image, cls_preds[batch_idx], obj_preds[batch_idx]
+    grid = torch.cat([x_shifts, y_shifts, expanded_strides])
+    result = rule.assign(predictions, grid, gt_bboxes_per_image, gt_classes, imgs)
+    positives = result.positive_index[: int(result.num_positives)]
+    matched = result.gt_index[positives]
+    return gt_classes[matched], result.foreground, result.iou[positives], matched, len(positives)
+
+
+def _get_losses(
+    rule: _Rule,
+    self: Any,
+    imgs: Tensor,
+    x_shifts: list[Tensor],
+    y_shifts: list[Tensor],
+    expanded_strides: list[Tensor],
+    labels: Tensor,  # [B, G, 5 or more]: class, cxcywh; rows of 0 pad
+    outputs: Tensor,  # [B, A, 5 + C]
+    origin_preds: list[Tensor],
+    dtype: torch.dtype,
+    **_: Any,
+) -> Any:
+    """The head's own loss modules see all the positives at once, so whatever they are, they keep their maths."""
+    if not (rule.helpers.serves(self) and rule.assigner.serves(self)):
+        return NotImplemented
+    counts = ((labels[..., :5] if rule.variant.is_bytetrack else labels).sum(2) > 0).sum(1)
+    classes = labels[..., 0].where(torch.arange(labels.shape[1], device=labels.device) < counts[:, None], -1)
+    grid = torch.cat([torch.cat(levels, 1) for levels in (x_shifts, y_shifts, expanded_strides)])
+    plain = outputs.detach()
+    result = rule.assign((plain[..., :4], plain[..., 5:], plain[..., 4]), grid, labels[..., 1:5], classes, imgs)
+
+    image, anchor = result.foreground.nonzero(as_tuple=True)
+    count, rows = max(len(image), 1), outputs[image, anchor]
+    boxes = labels[image, result.gt_index[image, anchor], 1:5]
+    targets = soft_targets(result.labels[image, anchor], result.iou[image, anchor], self.num_classes, outputs.dtype)
+    box = 5.0 * (self.iou_loss(rows[:, :4], boxes).sum() / count)
+    obj = self.bcewithlog_loss(outputs[..., 4].reshape(-1, 1), result.foreground.view(-1, 1).to(dtype)).sum() / count
+    cls = self.bcewithlog_loss(rows[:, 5:].contiguous(), targets).sum() / count
+    l1 = 0.0
+    if self.use_l1:
+        x, y, stride = grid[:, anchor]
+        encoded = self.get_l1_target(outputs.new_zeros(len(boxes), 4), boxes, stride, x_shifts=x, y_shifts=y)
+        l1 = self.l1_loss(torch.cat(origin_preds, 1)[image, anchor], encoded).sum() / count
+    return box + obj + cls + l1, box, obj, cls, l1, count / max(float(counts.sum()), 1)
+
+
+def _postprocess(
+    prediction: Tensor, num_classes: int, conf_thre: float, nms_thre: float, class_agnostic: bool = False, **_: Any
+) -> list[Tensor | None]:
+    corners = to_corners(prediction[..., :4], "cxcywh")
+    found = postprocess(
+        corners,
+        prediction[..., 5 : 5 + num_classes],
+        prediction[..., 4],
+        from_logits=False,
+        score_threshold=conf_thre,
+        iou_threshold=nms_thre,
+        max_detections=None,
+        class_agnostic=bool(class_agnostic),
+    )
+    prediction[..., :4] = corners  # YOLOX leaves its input so, and callers may count on that
+    image, anchor = torch.arange(len(prediction), device=prediction.device)[:, None], found.anchor_index
+    scores = prediction[image, anchor, 5 + found.labels]
+    rows = torch.cat([prediction[image, anchor, :5], scores[..., None], found.labels[..., None].float()], -1)
+    return [own[:count] if count else None for own, count in zip(rows, found.counts.tolist(), strict=True)]
