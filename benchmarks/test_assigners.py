@@ -8,6 +8,7 @@ import torch
 import fastdet
 from fastdet import scenes
 from tests import assigners, awkward
+from tests.inputs import in_float32
 from tests.peers import simota
 from tests.peers.assigners import PEERS
 from tests.peers.frameworks import peer
@@ -19,10 +20,6 @@ GENERATED = {
     "2 images, 1 class, 400 boxes": {"images": 2, "classes": 1, "boxes": 400},
     "1 image, 1,280 px, 100 boxes": {"images": 1, "size": 1280, "boxes": 100},
 }
-
-
-def in_float32(scene):
-    return scenes.Scene(*(tensor.float() if tensor.is_floating_point() else tensor for tensor in scene))
 
 
 def direct(name, scene):
@@ -49,7 +46,7 @@ CONTENDERS = ["fastdet", "fastdet, patched in", "stock"]
 
 @pytest.mark.parametrize("contender", CONTENDERS)
 @pytest.mark.parametrize("name", PATCHED)
-def test_headline_on_real_outputs(race, require, real_scene, device, name, contender):
+def test_real_outputs(race, require, real_scene, device, name, contender):
     scene = in_float32(real_scene).to(device)
     compete(race, require, "Assigners, 8 real images", name, name, scene, contender, device, (20, 10))
 

@@ -9,6 +9,7 @@ from benchmarks.measure import as_graph
 from fastdet import scenes
 from fastdet.reference.near_ties import unexplained_anchors
 from tests import awkward
+from tests.inputs import in_float32
 from tests.peers.simota import PEERS
 
 generate = functools.lru_cache(maxsize=1)(scenes.generate)
@@ -45,10 +46,6 @@ def contender_for(name, scene, rule, require):
 
 def contenders(rule):
     return ["fastdet", "reference", "batched", "compiled", *(name for name, peer in PEERS.items() if peer[1] == rule)]
-
-
-def in_float32(scene):
-    return scene._replace(pred_cls=scene.pred_cls.float(), pred_obj=scene.pred_obj.float())
 
 
 @pytest.mark.parametrize(

@@ -24,6 +24,10 @@ def from_corners(boxes, box_format):
     }[box_format]
 
 
+def in_float32(scene):
+    return scene._replace(pred_cls=scene.pred_cls.float(), pred_obj=scene.pred_obj.float())
+
+
 def sprinkle(tensor, values, rate):
     choices = torch.tensor(values, dtype=tensor.dtype)[torch.randint(len(values), tensor.shape)]
     return torch.where(torch.rand(tensor.shape) < rate, choices, tensor)

@@ -27,5 +27,5 @@ def allocate(problem: Problem) -> Assignment:
     check_radius(problem.center_radius)
     check_topk(problem.topk)
     check_weight("iou_weight", problem.iou_weight)
-    check_predicted(*problem[:2], None, *problem[2:7])
+    check_predicted(problem.pred_boxes, problem.pred_cls, None, *problem[2:7])
     return empty_assignment(problem.gt_boxes, problem.anchors.shape[0], problem.topk)

@@ -178,9 +178,7 @@ def _yolox_loss(
     priors = torch.cat(
         self.prior_generator.grid_priors(sizes, dtype=first.dtype, device=first.device, with_stride=True)
     )
-    cls, reg, obj = (
-        torch.cat([level.flatten(2) for level in levels], 2).mT for levels in (cls_scores, bbox_preds, objectnesses)
-    )
+    cls, reg, obj = map(_flatten, (cls_scores, bbox_preds, objectnesses))
     anchors = torch.cat([priors[:, :2] + priors[:, 2:] * 0.5, priors[:, 2:]], -1)
     truth = [image.bboxes for image in batch_gt_instances], [image.labels for image in batch_gt_instances]
     result = simota_assign(
@@ -201,6 +199,13 @@ def _yolox_loss(
     if self.use_l1:
         losses["loss_l1"] = self.loss_l1(own_reg, self._get_l1_target(torch.zeros_like(own_reg), boxes, own_priors))
     return {name: loss / count for name, loss in losses.items()}
+
+
+def _flatten(levels: Sequence[Tensor]) -> Tensor:  # [B, K, H, W] each -> [B, A, K]
+    """Join them in the layout that they have: the kernels read either, and transposing takes longer than they do."""
+    if levels[0].stride(1) == 1:
+        return torch.cat([level.flatten(2).mT for level in levels], 1)
+    return torch.cat([level.flatten(2) for level in levels], 2).mT
 
 
 def _nms(

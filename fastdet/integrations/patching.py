@@ -89,7 +89,7 @@ class _Installation:
 
         def call(*args: Any, **kwargs: Any) -> Any:
             result = NotImplemented
-            if not (torch.jit.is_tracing() or torch.compiler.is_exporting()):  # an export must stay portable
+            if not (torch._C._is_tracing() or torch.compiler.is_exporting()):  # an export must stay portable
                 bound = signature.bind(*args, **kwargs)
                 bound.apply_defaults()
                 with contextlib.suppress(ValueError):

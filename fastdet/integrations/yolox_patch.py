@@ -28,7 +28,7 @@ class Variant(NamedTuple):
     def path(self, method: str) -> str:
         return f"{_MODULE}:{self.head}.{method}"
 
-    def head_functions(self) -> Fingerprints:
+    def head_functions(self) -> dict[str, str]:
         return {self.path(name): code for name, code in self.methods.items()} | {
             f"{_MODULE}:bboxes_iou": "02630af63c4c"
         }
@@ -167,6 +167,7 @@ def _get_losses(
     result = rule.assign((plain[..., :4], plain[..., 5:], plain[..., 4]), grid, labels[..., 1:5], classes, imgs)
 
     image, anchor = result.foreground.nonzero(as_tuple=True)
+    objects = float(counts.sum())  # now, while the device has nothing else to finish
     count, rows = max(len(image), 1), outputs[image, anchor]
     boxes = labels[image, result.gt_index[image, anchor], 1:5]
     targets = soft_targets(result.labels[image, anchor], result.iou[image, anchor], self.num_classes, outputs.dtype)
@@ -178,7 +179,7 @@ def _get_losses(
         x, y, stride = grid[:, anchor]
         encoded = self.get_l1_target(outputs.new_zeros(len(boxes), 4), boxes, stride, x_shifts=x, y_shifts=y)
         l1 = self.l1_loss(torch.cat(origin_preds, 1)[image, anchor], encoded).sum() / count
-    return box + obj + cls + l1, box, obj, cls, l1, count / max(float(counts.sum()), 1)
+    return box + obj + cls + l1, box, obj, cls, l1, count / max(objects, 1)
 
 
 def _postprocess(

@@ -6,7 +6,7 @@ import torch
 import fastdet
 from fastdet import scenes
 from tests import assigners
-from tests.inputs import assert_identical
+from tests.inputs import assert_identical, in_float32
 from tests.peers.assigners import PEERS
 from tests.peers.frameworks import peer
 
@@ -15,9 +15,7 @@ from tests.peers.frameworks import peer
 def scene(request):
     if request.param == "generated":
         return scenes.generate(images=2, size=320, classes=5, boxes=40)
-    return scenes.Scene(
-        *(tensor.float() if tensor.is_floating_point() else tensor for tensor in request.getfixturevalue("real_scene"))
-    )
+    return in_float32(request.getfixturevalue("real_scene"))
 
 
 def both(require, name, scene, ours, theirs):
