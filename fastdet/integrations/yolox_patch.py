@@ -168,18 +168,31 @@ def _get_losses(
 
     image, anchor = result.foreground.nonzero(as_tuple=True)
     objects = float(counts.sum())  # now, while the device has nothing else to finish
-    count, rows = max(len(image), 1), outputs[image, anchor]
+    count, (pred_boxes, pred_obj, pred_cls) = max(len(image), 1), _pick(outputs, image, anchor)
     boxes = labels[image, result.gt_index[image, anchor], 1:5]
     targets = soft_targets(result.labels[image, anchor], result.iou[image, anchor], self.num_classes, outputs.dtype)
-    box = 5.0 * (self.iou_loss(rows[:, :4], boxes).sum() / count)
-    obj = self.bcewithlog_loss(outputs[..., 4].reshape(-1, 1), result.foreground.view(-1, 1).to(dtype)).sum() / count
-    cls = self.bcewithlog_loss(rows[:, 5:].contiguous(), targets).sum() / count
+    box = 5.0 * (self.iou_loss(pred_boxes, boxes).sum() / count)
+    obj = self.bcewithlog_loss(pred_obj, result.foreground.view(-1, 1).to(dtype)).sum() / count
+    cls = self.bcewithlog_loss(pred_cls, targets).sum() / count
     l1 = 0.0
     if self.use_l1:
         x, y, stride = grid[:, anchor]
         encoded = self.get_l1_target(outputs.new_zeros(len(boxes), 4), boxes, stride, x_shifts=x, y_shifts=y)
         l1 = self.l1_loss(torch.cat(origin_preds, 1)[image, anchor], encoded).sum() / count
     return box + obj + cls + l1, box, obj, cls, l1, count / max(objects, 1)
+
+
+def _pick(outputs: Tensor, image: Tensor, anchor: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Give the positives' boxes, every objectness, and the positives' classes.
+
+    In one gather: the backward pass of each slice would fill a gradient the size of all the outputs.
+    """
+    _, anchors, width = outputs.shape
+    places = (image * anchors + anchor)[:, None] * width + torch.arange(width, device=outputs.device)
+    parts = places[:, :4], torch.arange(4, outputs.numel(), width, device=outputs.device)[:, None], places[:, 5:]
+    picked = outputs.reshape(-1).gather(0, torch.cat([part.flatten() for part in parts]))
+    boxes, obj, cls = picked.split([part.numel() for part in parts])
+    return boxes.view(parts[0].shape), obj.view(parts[1].shape), cls.view(parts[2].shape)
 
 
 def _postprocess(

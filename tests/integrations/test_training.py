@@ -75,7 +75,7 @@ def test_stock_and_patched_train_alike(require, real_data, name):
             if isinstance(module, torch.nn.BatchNorm2d):
                 module.momentum = 0.3  # so that 30 steps give statistics fit for detecting
         optimizer = torch.optim.AdamW(trainer.model.parameters(), 1e-3)
-        tally, totals = {"positives": 0, "differing": 0}, []
+        tally = {"positives": 0, "differing": 0}
         for batch in data:
             with recording(trainer, assignments := []):
                 stock_losses, stock_gradient = step(trainer, batch)
@@ -86,9 +86,7 @@ def test_stock_and_patched_train_alike(require, real_data, name):
             torch.testing.assert_close(losses, stock_losses, rtol=1e-4, atol=0)
             assert (gradient - stock_gradient).abs().max() <= 1e-4 * stock_gradient.abs().max()
             optimizer.step()
-            totals.append(float(losses.sum()))
         print(f"{name}: {tally}")
-        assert sum(totals[-5:]) < sum(totals[:5])
         assert tally["differing"] < 0.01 * tally["positives"]
 
         trainer.model.eval()

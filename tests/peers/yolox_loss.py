@@ -27,11 +27,20 @@ def yolox_head_loss(scene, head):
     labels = labels * (scene.gt_labels[..., None] >= 0)
 
     def run(raw):
-        xy, wh, scores = raw.split([2, 2, raw.shape[-1] - 4], -1)
-        outputs, originals = torch.cat([(xy + cell) * stride, wh.exp() * stride, scores], -1), [torch.cat([xy, wh], -1)]
-        return head.get_losses(images, [cell.T[:1]], [cell.T[1:]], [stride.T], labels, outputs, originals, raw.dtype)
+        """It also takes what yolox_decoded gives."""
+        outputs, *originals = yolox_decoded(scene, raw) if isinstance(raw, torch.Tensor) else raw
+        return head.get_losses(
+            images, [cell.T[:1]], [cell.T[1:]], [stride.T], labels, outputs, originals, torch.float32
+        )
 
     return run
+
+
+def yolox_decoded(scene, raw):
+    """The outputs that get_losses takes, and the raw regression for its L1 loss."""
+    stride, (xy, wh, scores) = scene.anchors[:, 2:], raw.split([2, 2, raw.shape[-1] - 4], -1)
+    centers = (xy + (scene.anchors[:, :2] / stride - 0.5)) * stride
+    return [torch.cat([centers, wh.exp() * stride, scores], -1), torch.cat([xy, wh], -1)]
 
 
 def _yolox(scene, use_l1, head_type):
@@ -65,18 +74,24 @@ def mmdet_head_loss(scene, head):
         InstanceData(bboxes=boxes[labels >= 0], labels=labels[labels >= 0])
         for boxes, labels in zip(*scene[4:], strict=True)
     ]
-    sides = [int(scene.anchors[-1, 0] + 16) // stride for stride in scenes.STRIDES]
 
     def run(raw):
-        levels = [
-            level.mT.unflatten(2, (side, side))
-            for level, side in zip(raw.split([s * s for s in sides], 1), sides, strict=True)
-        ]
-        reg, obj, cls = zip(*(level.split([4, 1, head.num_classes], 1) for level in levels), strict=True)
-        losses = head.loss_by_feat(cls, reg, obj, truth, [{}] * len(truth))
+        """It also takes what mmdet_levels gives."""
+        levels = mmdet_levels(scene, raw) if isinstance(raw, torch.Tensor) else raw
+        losses = head.loss_by_feat(levels[2::3], levels[::3], levels[1::3], truth, [{}] * len(truth))
         return losses["loss_bbox"], losses["loss_obj"], losses["loss_cls"], losses.get("loss_l1", 0)
 
     return run
+
+
+def mmdet_levels(scene, raw):
+    """The regression, objectness and class maps of each level in turn."""
+    sides = [int(scene.anchors[-1, 0] + 16) // stride for stride in scenes.STRIDES]
+    levels = (
+        level.mT.unflatten(2, (side, side))
+        for level, side in zip(raw.split([s * s for s in sides], 1), sides, strict=True)
+    )
+    return [part for level in levels for part in level.split([4, 1, raw.shape[-1] - 5], 1)]
 
 
 def mmdet(scene, use_l1):
