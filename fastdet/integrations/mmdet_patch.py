@@ -6,10 +6,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from fastdet.integrations.patching import Plan
 from fastdet.integrations.recognition import Stock, find, recognise
-from fastdet.integrations.targets import soft_targets
+from fastdet.integrations.targets import never_padding, soft_targets
 from fastdet.ops.atss import atss_assign
 from fastdet.ops.max_iou import max_iou_assign
 from fastdet.ops.nms import batched_nms, nms
@@ -41,7 +42,11 @@ _FUNCTIONS = {
         f"{_ASSIGNERS}.iou2d_calculator:bbox_overlaps": "7a3104ab5dfb",
     },
     "sampler": {"mmdet.models.task_modules.samplers:PseudoSampler.sample": "f9f56d8bb450"},
-    "nms": {"mmcv.ops.nms:nms": "7bca4e22f50d", "mmcv.ops.nms:batched_nms": "8e4515966546"},
+    "nms": {
+        "mmcv.ops.nms:batched_nms": "8e4515966546",
+        "mmcv.ops.nms:nms": "7bca4e22f50d",
+        "mmcv.ops.nms:NMSop.forward": "fd102034085b",
+    },
 }
 
 
@@ -74,7 +79,9 @@ def plan() -> Plan:
                 gt_inds, iou = gt_inds.masked_fill_(result.ignored, -1), result.iou
             else:
                 iou = result.iou.where(result.foreground, background_iou)
-            return assign_result(len(gt_instances), gt_inds, iou, labels=result.labels)
+            # Looked up here, since the assigners of anchor boxes pass on any label, even a negative one.
+            labels = pad(gt_instances.labels.long(), (1, 0), value=-1).index_select(0, result.gt_index + 1)
+            return assign_result(len(gt_instances), gt_inds, iou, labels=labels)
 
         return assign
 
@@ -87,6 +94,7 @@ def plan() -> Plan:
             is_stock_simota(head.assigner, truth) for truth in truths
         )
 
+    stock_nms = Stock(*list(_FUNCTIONS["nms"])[1:])
     return Plan(
         version,
         {
@@ -95,8 +103,8 @@ def plan() -> Plan:
             f"{_ATSS}.assign": replacement("atss", _atss, -1e8),
             f"{_MAX_IOU}.assign": replacement("max_iou", _max_iou, None),
             f"{_HEAD}.loss_by_feat": functools.partial(_yolox_loss, is_stock_head),
-            "mmcv.ops.nms:nms": _nms,
-            "mmcv.ops.nms:batched_nms": _batched_nms,
+            "mmcv.ops.nms:nms": functools.partial(_nms, stock_nms),
+            "mmcv.ops.nms:batched_nms": functools.partial(_batched_nms, stock_nms),
         },
     )
 
@@ -107,7 +115,14 @@ def _simota_options(assigner: Any) -> dict[str, Any]:
 
 
 def _simota(assigner: Any, predictions: Any, truth: Any, **_: Any) -> Any:
-    tensors = predictions.bboxes, predictions.scores, None, predictions.priors, truth.bboxes, truth.labels
+    tensors = (
+        predictions.bboxes,
+        predictions.scores,
+        None,
+        predictions.priors,
+        truth.bboxes,
+        never_padding(truth.labels),
+    )
     return simota_assign(*tensors, from_logits=False, **_simota_options(assigner))
 
 
@@ -118,7 +133,7 @@ def _soft_label(assigner: Any, predictions: Any, truth: Any, **_: Any) -> Any:
         predictions.scores,
         predictions.priors,
         truth.bboxes,
-        truth.labels,
+        never_padding(truth.labels),
         gt_centers=center_of_mass(truth.masks) if center_of_mass else None,
         center_radius=assigner.soft_center_radius,
         topk=assigner.topk,
@@ -136,7 +151,9 @@ def _atss(
     if assigner.alpha is not None or _has_regions_to_ignore(assigner, gt_instances_ignore):
         return NotImplemented
     sizes = [int(size) for size in num_level_priors]
-    return atss_assign(predictions.priors[:, :4], truth.bboxes, truth.labels, level_sizes=sizes, topk=assigner.topk)
+    return atss_assign(
+        predictions.priors[:, :4], truth.bboxes, torch.zeros_like(truth.labels), level_sizes=sizes, topk=assigner.topk
+    )
 
 
 def _max_iou(assigner: Any, predictions: Any, truth: Any, gt_instances_ignore: Any, **_: Any) -> Any:
@@ -152,7 +169,7 @@ def _max_iou(assigner: Any, predictions: Any, truth: Any, gt_instances_ignore: A
     result = max_iou_assign(
         priors,
         truth.bboxes,
-        truth.labels,
+        torch.zeros_like(truth.labels),
         positive_iou=assigner.pos_iou_thr,
         negative_iou=assigner.neg_iou_thr,
         low_quality_iou=assigner.min_pos_iou if assigner.match_low_quality else None,
@@ -180,7 +197,10 @@ def _yolox_loss(
     )
     cls, reg, obj = map(_flatten, (cls_scores, bbox_preds, objectnesses))
     anchors = torch.cat([priors[:, :2] + priors[:, 2:] * 0.5, priors[:, 2:]], -1)
-    truth = [image.bboxes for image in batch_gt_instances], [image.labels for image in batch_gt_instances]
+    truth = (
+        [image.bboxes for image in batch_gt_instances],
+        [never_padding(image.labels) for image in batch_gt_instances],
+    )
     result = simota_assign(
         self._bbox_decode(priors, reg.detach()), cls, obj, anchors, *truth, **_simota_options(self.assigner)
     )
@@ -209,6 +229,7 @@ def _flatten(levels: Sequence[Tensor]) -> Tensor:  # [B, K, H, W] each -> [B, A,
 
 
 def _nms(
+    helpers: Stock,
     boxes: Any,
     scores: Any,
     iou_threshold: float,
@@ -218,7 +239,7 @@ def _nms(
     idxs: Tensor | None = None,
     **_: Any,
 ) -> Any:
-    if offset or not (isinstance(boxes, Tensor) and isinstance(scores, Tensor)):
+    if offset or not (helpers.serves() and isinstance(boxes, Tensor) and isinstance(scores, Tensor)):
         return NotImplemented
     kept = nms(boxes, scores, iou_threshold) if idxs is None else batched_nms(boxes, scores, idxs, iou_threshold)
     if score_threshold > 0:  # what lies below it can suppress nothing above it
@@ -228,15 +249,22 @@ def _nms(
 
 
 def _batched_nms(
-    boxes: Tensor, scores: Tensor, idxs: Tensor, nms_cfg: Mapping[str, Any] | None, class_agnostic: bool, **_: Any
+    helpers: Stock,
+    boxes: Tensor,
+    scores: Tensor,
+    idxs: Tensor,
+    nms_cfg: Mapping[str, Any] | None,
+    class_agnostic: bool,
+    **_: Any,
 ) -> Any:
     options = dict(nms_cfg or {})
     kind, is_agnostic = options.pop("type", "nms"), options.pop("class_agnostic", class_agnostic)
-    options.pop("split_thr", None)
+    if len(boxes) >= options.pop("split_thr", 10000) and is_agnostic:  # from there it goes by class regardless
+        return NotImplemented
     if (
         kind != "nms"
         or "iou_threshold" not in options
         or options.keys() - {"iou_threshold", "offset", "score_threshold", "max_num"}
     ):
         return NotImplemented
-    return _nms(boxes, scores, idxs=None if is_agnostic else idxs, **options)
+    return _nms(helpers, boxes, scores, idxs=None if is_agnostic else idxs, **options)

@@ -1,13 +1,12 @@
 """Putting replacements in, and taking them out again."""
 
-import contextlib
 import importlib
 import inspect
 import multiprocessing
 from collections import Counter
 from collections.abc import Callable, Mapping
-from types import FunctionType
-from typing import Any, NamedTuple, cast
+from types import CodeType, FunctionType
+from typing import Any, NamedTuple
 
 import torch
 
@@ -76,47 +75,61 @@ class _Installation:
         self.holders: set[Patch] = set()
         self.calls: Counter[str] = Counter()
         self.fallbacks: Counter[str] = Counter()
-        self.swaps: dict[str, tuple[FunctionType, FunctionType]] = {}
-        for path, replacement in replacements.items():
-            self._swap(path.replace(":", "."), undecorated(find(path)), replacement)
+        self.swaps = {
+            path.replace(":", "."): _Swap(undecorated(find(path)), self._guarded(path.replace(":", "."), replacement))
+            for path, replacement in replacements.items()
+        }
         _inherited_by_workers()[f"fastdet.{name}"] = _PatchOnArrival(name)
 
-    def _swap(self, full_name: str, function: FunctionType, replacement: Callable[..., Any]) -> None:
-        """Change the function's code, not its name's binding: whoever imported it by name follows too."""
-        stock = FunctionType(function.__code__, function.__globals__)
-        _copy_code(function, stock)
-        signature = inspect.signature(function)
+    def _guarded(self, full_name: str, replacement: Callable[..., Any]) -> Callable[..., Any]:
+        def call(**arguments: Any) -> Any:
+            is_compiling = torch.compiler.is_compiling()
+            if torch.compiler.is_exporting() or (not is_compiling and torch._C._is_tracing()):
+                return NotImplemented  # an export must stay portable
+            try:
+                result = replacement(**arguments)
+            except ValueError:
+                result = NotImplemented
+            if not is_compiling:  # a count that changes would recompile every call
+                (self.fallbacks if result is NotImplemented else self.calls)[full_name] += 1
+            return result
 
-        def call(*args: Any, **kwargs: Any) -> Any:
-            result = NotImplemented
-            if not (torch._C._is_tracing() or torch.compiler.is_exporting()):  # an export must stay portable
-                bound = signature.bind(*args, **kwargs)
-                bound.apply_defaults()
-                with contextlib.suppress(ValueError):
-                    result = replacement(**bound.arguments, stock=stock)
-            (self.fallbacks if result is NotImplemented else self.calls)[full_name] += 1
-            return stock(*args, **kwargs) if result is NotImplemented else result
-
-        def trampoline(*args: Any, _fastdet_call: Callable[..., Any] = call, **kwargs: Any) -> Any:
-            return _fastdet_call(*args, **kwargs)  # it runs in the framework's globals, so it uses none
-
-        _copy_code(cast(FunctionType, trampoline), function)
-        vars(function)["__signature__"] = signature
-        self.swaps[full_name] = function, stock
+        return call
 
     def remove(self) -> None:
-        for function, stock in self.swaps.values():
-            _copy_code(stock, function)
-            del vars(function)["__signature__"]
+        for swap in self.swaps.values():
+            swap.undo()
         del _inherited_by_workers()[f"fastdet.{self.name}"], _INSTALLED[self.name]
 
 
 _INSTALLED: dict[str, _Installation] = {}
 
 
-def _copy_code(source: FunctionType, target: FunctionType) -> None:
-    for part in "__code__", "__defaults__", "__kwdefaults__":
-        setattr(target, part, getattr(source, part))
+class _Swap:
+    """Changes a function's code, not its name's binding: whoever imported it by name follows too.
+
+    The new code has the same parameters, since torch.compile remembers those for each function.
+    """
+
+    def __init__(self, function: FunctionType, replacement: Callable[..., Any]) -> None:
+        self.function, self.code = function, function.__code__
+        self.hook = f"_fastdet_{function.__qualname__.replace('.', '_')}"
+        parameters = inspect.signature(function).parameters.values()
+        plain = [parameter.replace(default=parameter.empty, annotation=parameter.empty) for parameter in parameters]
+        by_name = "".join(f"{parameter.name}={parameter.name}, " for parameter in plain)
+        passed_on = ", ".join(f"{p.name}={p.name}" if p.kind is p.KEYWORD_ONLY else str(p) for p in plain)
+        source = (
+            f"def {function.__name__}{inspect.Signature(plain)}:\n"
+            f"    _result = {self.hook}[0]({by_name}stock={self.hook}[1])\n"
+            f"    return {self.hook}[1]({passed_on}) if _result is NotImplemented else _result"
+        )
+        function.__globals__[self.hook] = replacement, FunctionType(self.code, function.__globals__)
+        module = compile(source, f"<fastdet's patch of {function.__qualname__}>", "exec")
+        function.__code__ = next(part for part in module.co_consts if isinstance(part, CodeType))
+
+    def undo(self) -> None:
+        self.function.__code__ = self.code
+        del self.function.__globals__[self.hook]
 
 
 def _inherited_by_workers() -> dict[str, Any]:

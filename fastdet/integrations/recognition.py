@@ -5,6 +5,7 @@ import hashlib
 import importlib
 import inspect
 import operator
+import sys
 from collections.abc import Iterator, Mapping
 from types import FunctionType
 from typing import Any
@@ -24,16 +25,27 @@ class Stock:
         self._methods, self._functions = [], []
         for path in paths:
             module, _, attribute = path.partition(":")
-            if "." in attribute:
-                self._methods.append((attribute.partition(".")[2], find(path)))
+            owner_name, _, name = attribute.rpartition(".")
+            owner = find(f"{module}:{owner_name}") if owner_name else importlib.import_module(module)
+            if owner_name and not isinstance(inspect.getattr_static(owner, name), staticmethod):
+                self._methods.append((name, find(path)))
             else:
-                self._functions.append((importlib.import_module(module), attribute, find(path)))
+                self._functions.append((owner, name, find(path)))
 
-    def serves(self, instance: object) -> bool:
+    def serves(self, instance: object = None) -> bool:
         """False if a subclass, the instance or a later assignment has put other code in their place."""
-        return all(
-            getattr(getattr(instance, name, None), "__func__", None) is method for name, method in self._methods
-        ) and all(getattr(module, name) is function for module, name, function in self._functions)
+        for name, method in self._methods:
+            if getattr(type(instance), name, None) is not method or name in instance.__dict__:
+                return False
+        return all(getattr(owner, name) is function for owner, name, function in self._functions)
+
+
+def torchvision_nms_is_stock() -> bool:
+    """Users put their own NMS in its place, for the frameworks to call."""
+    ops = sys.modules.get("torchvision.ops")
+    return ops is None or all(
+        getattr(getattr(ops, name), "__globals__", None) is ops.boxes.__dict__ for name in ("nms", "batched_nms")
+    )
 
 
 def recognise(framework: str, versions: Mapping[str, Fingerprints]) -> str:

@@ -1,7 +1,9 @@
-"""Targets in the dense form that the frameworks' own losses take."""
+"""Labels and targets, between the frameworks' conventions and fastdet's."""
 
 import torch
 from torch import Tensor
+
+from fastdet.contract.common import MAX_COUNT
 
 
 def soft_targets(
@@ -12,3 +14,9 @@ def soft_targets(
     return scores.new_zeros(*labels.shape, classes, dtype=dtype).scatter_(
         -1, labels[..., None], scores[..., None].to(dtype)
     )
+
+
+def never_padding(labels: Tensor) -> Tensor:
+    """In the frameworks a negative label is a mistake. One past every class is refused as such, not passed over."""
+    labels = labels.long()
+    return labels.where(labels >= 0, MAX_COUNT)

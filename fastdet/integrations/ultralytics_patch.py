@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from fastdet.integrations.patching import Plan
-from fastdet.integrations.recognition import Stock, recognise
-from fastdet.integrations.targets import soft_targets
+from fastdet.integrations.recognition import Stock, recognise, torchvision_nms_is_stock
+from fastdet.integrations.targets import never_padding, soft_targets
 from fastdet.ops.postprocess import postprocess
 from fastdet.ops.task_aligned import task_aligned_assign
 
@@ -30,13 +30,17 @@ _HELPERS = {
     f"{_TAL}:TaskAlignedAssigner.select_candidates_in_gts": "b9ba63890147",
     f"{_TAL}:TaskAlignedAssigner.select_highest_overlaps": "294e13357a11",
     f"{_TAL}:bbox_iou": "c30217fbbb22",
+    f"{_TAL}:xyxy2xywh": "3da3717a929b",
+    f"{_TAL}:xywh2xyxy": "8be5fbce19d8",
 }
+_NMS_HELPERS = {"ultralytics.utils.nms:TorchNMS.nms": "78ebd1bd5d32", "ultralytics.utils.nms:xywh2xyxy": "8be5fbce19d8"}
 
 
 def plan() -> Plan:
-    version = recognise("ultralytics", {"Ultralytics 8.4.190": _REPLACED | _HELPERS})
+    version = recognise("ultralytics", {"Ultralytics 8.4.190": _REPLACED | _HELPERS | _NMS_HELPERS})
     assign = functools.partial(_assign, Stock(*_HELPERS))
-    return Plan(version, {_ASSIGN: assign, _NMS: _non_max_suppression, _DDP_SCRIPT: _generate_ddp_file})
+    suppress = functools.partial(_non_max_suppression, Stock(*_NMS_HELPERS))
+    return Plan(version, {_ASSIGN: assign, _NMS: suppress, _DDP_SCRIPT: _generate_ddp_file})
 
 
 def _assign(
@@ -59,7 +63,7 @@ def _assign(
         pd_scores,
         pad(anc_points, (0, 1)),
         gt_bboxes,
-        labels.where(mask_gt[..., 0].bool(), -1),
+        never_padding(labels).where(mask_gt[..., 0].bool(), -1),
         from_logits=False,
         topk=self.topk,
         alpha=self.alpha,
@@ -75,22 +79,29 @@ def _assign(
 
 
 def _non_max_suppression(
+    helpers: Stock,
     prediction: Any,  # [B, 4 + C + extras, A]
     conf_thres: float,
     iou_thres: float,
     classes: Any,
     agnostic: bool,
     multi_label: bool,
-    max_det: int,
+    max_det: int | None,
     nc: int,
     max_nms: int,
+    max_wh: int,
     rotated: bool,
     end2end: bool,
     return_idxs: bool,
     **_: Any,
 ) -> Any:
     prediction = prediction[0] if isinstance(prediction, list | tuple) else prediction
-    if rotated or end2end or prediction.shape[-1] == 6 or not 0 <= conf_thres < 1:
+    if rotated or end2end or prediction.shape[-1] == 6 or not 0 <= conf_thres < 1 or max_det is None:
+        return NotImplemented
+    is_detached_float32_enough = prediction.dtype != torch.float64 and not (
+        prediction.requires_grad and torch.is_grad_enabled()
+    )
+    if not (is_detached_float32_enough and helpers.serves() and torchvision_nms_is_stock()):
         return NotImplemented
     rows = prediction.mT
     nc = nc or rows.shape[-1] - 4
@@ -102,7 +113,7 @@ def _non_max_suppression(
         score_threshold=float(threshold.nextafter(threshold + 1)),  # its test is strict
         iou_threshold=iou_thres,
         max_detections=min(max_det, scores[0].numel() if len(scores) else 0),
-        class_agnostic=bool(agnostic),
+        class_agnostic=bool(agnostic) or not max_wh,
         multi_label=bool(multi_label),
         classes=classes,
         box_format="cxcywh",
@@ -130,7 +141,8 @@ def _reaches_past(max_nms: int, scores: Tensor, kept: Tensor) -> bool:
 
 def _generate_ddp_file(trainer: Any, stock: Callable[[Any], str]) -> str:
     """Its workers are new interpreters that never see the user's script."""
-    script, start = Path(stock(trainer)), "    trainer.train()\n"
+    # Before it unpickles the trainer, whose module may change what is to be recognised.
+    script, start = Path(stock(trainer)), "    from ultralytics.utils import DEFAULT_CFG_DICT\n"
     patching = '    import fastdet\n\n    fastdet.patch("ultralytics")\n'
     script.write_text(script.read_text(encoding="utf-8").replace(start, patching + start), encoding="utf-8")
     return str(script)

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from fastdet.contract.assignment import Assignment
 from fastdet.integrations.patching import Plan
-from fastdet.integrations.recognition import Fingerprints, Stock, recognise
-from fastdet.integrations.targets import soft_targets
+from fastdet.integrations.recognition import Fingerprints, Stock, recognise, torchvision_nms_is_stock
+from fastdet.integrations.targets import never_padding, soft_targets
 from fastdet.ops.postprocess import postprocess
 from fastdet.ops.simota import simota_assign
 from fastdet.reference.iou import to_corners
@@ -116,7 +116,7 @@ class _Rule:
             height, width = images.shape[2:]
             centers = torch.stack([boxes[..., 0].clamp(0, width), boxes[..., 1].clamp(0, height)], -1)
         options: dict[str, Any] = {"box_format": "cxcywh", "candidates": self.variant.candidates, "gt_centers": centers}
-        return simota_assign(predictions[0], predictions[1], predictions[2], anchors, boxes, labels.long(), **options)
+        return simota_assign(predictions[0], predictions[1], predictions[2], anchors, boxes, labels, **options)
 
 
 def _get_assignments(
@@ -138,7 +138,7 @@ def _get_assignments(
         return NotImplemented
     predictions = bboxes_preds_per_image, cls_preds[batch_idx], obj_preds[batch_idx]
     grid = torch.cat([x_shifts, y_shifts, expanded_strides])
-    result = rule.assign(predictions, grid, gt_bboxes_per_image, gt_classes, imgs)
+    result = rule.assign(predictions, grid, gt_bboxes_per_image, never_padding(gt_classes), imgs)
     positives = result.positive_index[: int(result.num_positives)]
     matched = result.gt_index[positives]
     return gt_classes[matched], result.foreground, result.iou[positives], matched, len(positives)
@@ -161,7 +161,9 @@ def _get_losses(
     if not (rule.helpers.serves(self) and rule.assigner.serves(self)):
         return NotImplemented
     counts = ((labels[..., :5] if rule.variant.is_bytetrack else labels).sum(2) > 0).sum(1)
-    classes = labels[..., 0].where(torch.arange(labels.shape[1], device=labels.device) < counts[:, None], -1)
+    classes = never_padding(labels[..., 0]).where(
+        torch.arange(labels.shape[1], device=labels.device) < counts[:, None], -1
+    )
     grid = torch.cat([torch.cat(levels, 1) for levels in (x_shifts, y_shifts, expanded_strides)])
     plain = outputs.detach()
     result = rule.assign((plain[..., :4], plain[..., 5:], plain[..., 4]), grid, labels[..., 1:5], classes, imgs)
@@ -197,7 +199,9 @@ def _pick(outputs: Tensor, image: Tensor, anchor: Tensor) -> tuple[Tensor, Tenso
 
 def _postprocess(
     prediction: Tensor, num_classes: int, conf_thre: float, nms_thre: float, class_agnostic: bool = False, **_: Any
-) -> list[Tensor | None]:
+) -> Any:
+    if not torchvision_nms_is_stock():
+        return NotImplemented
     corners = to_corners(prediction[..., :4], "cxcywh")
     found = postprocess(
         corners,

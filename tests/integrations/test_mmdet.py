@@ -4,6 +4,7 @@ import sys
 import pytest
 import torch
 
+import fastdet
 from fastdet import scenes
 from tests import assigners
 from tests.integrations.compare import assert_unchanged
@@ -72,6 +73,18 @@ def test_regions_to_ignore(scene, kind, options, served):
     )
 
 
+def test_a_negative_label_is_not_padding(scene):
+    from mmdet.models.task_modules.assigners import DynamicSoftLabelAssigner, MaxIoUAssigner
+    from mmengine.structures import InstanceData
+
+    truth = InstanceData(bboxes=scene.gt_boxes[0], labels=torch.arange(6) % 4 - 1)
+    priors = InstanceData(priors=assigners.anchor_boxes(scene.anchors))
+    assert_unchanged("mmdet", lambda: fields([MaxIoUAssigner(0.5, 0.4).assign(priors, truth)]), served=["assign"])
+    predictions = InstanceData(bboxes=scene.pred_boxes[0], scores=scene.pred_cls[0], priors=scene.anchors)
+    with fastdet.patch("mmdet"), pytest.raises(RuntimeError, match="non-negative"):
+        DynamicSoftLabelAssigner().assign(predictions, truth)
+
+
 def test_masks_move_the_soft_centres(scene):
     from mmdet.models.task_modules.assigners import DynamicSoftLabelAssigner
     from mmengine.structures import InstanceData
@@ -125,6 +138,7 @@ def test_the_yolox_head_keeps_its_own_parts(scene, change, served):
         ({"iou_threshold": 0.3, "class_agnostic": True, "max_num": 9}, ["batched_nms"]),
         ({"iou_threshold": 0.5, "split_thr": 10, "score_threshold": 0.01}, ["batched_nms"]),
         ({"type": "nms", "iou_thr": 0.5}, ["nms"]),  # its old name for the threshold
+        ({"iou_threshold": 0.5, "split_thr": 10, "class_agnostic": True}, ["nms"]),
         (None, []),
     ],
 )

@@ -13,6 +13,7 @@ import torch
 import fastdet
 from fastdet import scenes
 from fastdet.integrations.recognition import fingerprint
+from tests.peers import assigners as peer_assigners
 from tests.peers import nms
 from tests.peers.frameworks import YOLOXES, peer, using
 
@@ -35,10 +36,10 @@ def outputs():
 def test_it_reports_what_it_replaced_and_undo_restores_that(require, name):
     with using(require, name) as framework:
         with fastdet.patch(framework) as first:
-            functions = [function for function, _ in first._installation.swaps.values()]
+            functions = [swap.function for swap in first._installation.swaps.values()]
 
         def state():
-            return [(f.__code__, f.__defaults__, f.__kwdefaults__, dict(vars(f))) for f in functions]
+            return [(f.__code__, f.__defaults__, f.__kwdefaults__, set(f.__globals__)) for f in functions]
 
         before, signatures = state(), list(map(inspect.signature, functions))
         patch = fastdet.patch(framework)
@@ -102,6 +103,31 @@ def test_a_trace_holds_none_of_fastdets_ops(require):
     assert "fastdet::" not in str(traced.inlined_graph)
 
 
+def test_torch_compile_follows_it_in_and_out(require):
+    peer(require, "ultralytics")
+    run, _ = peer_assigners.ultralytics(scenes.generate(images=1, size=64, classes=3, boxes=2))
+
+    def ops_of(**options):
+        graphs = []
+        torch.compiler.reset()
+        torch.compile(run, backend=lambda graph, _: graphs.append(graph.code) or graph, **options)()
+        return "".join(graphs)
+
+    assert "fastdet" not in ops_of()
+    with fastdet.patch("ultralytics"):
+        assert "fastdet.task_aligned_assign" in ops_of(fullgraph=True)
+    assert "fastdet" not in ops_of()
+
+
+@pytest.mark.parametrize("framework", ["yolox", "ultralytics"])
+def test_another_nms_in_torchvisions_place_is_kept(require, monkeypatch, framework):
+    run = getattr(nms, framework)(require, scenes.generate(images=1, size=64, classes=3, boxes=2), 0.0)
+    for name in "nms", "batched_nms":
+        monkeypatch.setattr(f"torchvision.ops.{name}", lambda boxes, scores, *_: scores.argsort(descending=True)[:2])
+    with fastdet.patch(framework):
+        assert len(run()[0]) == 2
+
+
 def wrapped(function):
     @functools.wraps(function)
     def halved(*arguments, **options):
@@ -116,6 +142,7 @@ def wrapped(function):
     [
         ("yolox.models.yolo_head", "bboxes_iou"),
         ("ultralytics.utils.tal", "bbox_iou"),
+        ("ultralytics.utils.nms", "xywh2xyxy"),
         ("mmdet.models.task_modules.assigners.atss_assigner", "bbox_center_distance"),
     ],
 )

@@ -74,6 +74,8 @@ def test_its_subclasses_keep_their_behaviour(scene):
         ({"max_nms": 500, "conf_thres": 0.0, "max_det": 5}, True),
         ({"max_nms": 20, "conf_thres": 0.0}, False),
         ({"classes": [2, 99]}, False),
+        ({"max_wh": 0}, True),
+        ({"max_det": None}, False),
         ({"rotated": True, "nc": 3}, False),
     ],
 )
@@ -114,5 +116,6 @@ def test_its_ddp_script_patches_each_worker(scene, tmp_path, monkeypatch):
     monkeypatch.setattr(dist, "USER_CONFIG_DIR", tmp_path)
     with fastdet.patch("ultralytics"):
         script = Path(dist.generate_ddp_file(Trainer()))
+    assert script.read_text().index("fastdet.patch") < script.read_text().index("torch_load(")
     output = subprocess.check_output([sys.executable, script], text=True, env=os.environ | {"YOLO_OFFLINE": "1"})
     assert "['fastdet::task_aligned_assign']" in output
