@@ -46,5 +46,10 @@ def head_outputs(real_data):
 
 
 @pytest.fixture(scope="session")
+def nano_weights(real_data):
+    return real_data("yolox_nano/yolox_nano.pth")
+
+
+@pytest.fixture(scope="session")
 def real_scene(head_outputs):
     return scenes.load(head_outputs)

@@ -1,6 +1,7 @@
 """Times contenders side by side, and ends the run with a table of ratios."""
 
 import collections
+import os
 import statistics
 
 import pytest
@@ -19,6 +20,7 @@ NOTES = []
 def _equal_threads(pytestconfig):
     torch.manual_seed(0)
     torch.set_num_threads(pytestconfig.getoption("threads"))
+    os.environ["RAYON_NUM_THREADS"] = str(pytestconfig.getoption("threads"))  # hotcoco reads it on first use
 
 
 @pytest.fixture(params=["cpu", "cuda"])

@@ -1,6 +1,8 @@
 """Exact CUDA and SIMD kernels for training and running object detectors."""
 
+import importlib
 import pkgutil
+from types import ModuleType
 
 # Inside a checkout this folder shadows the installed package, which holds the compiled extension.
 __path__ = pkgutil.extend_path(__path__, __name__)
@@ -54,3 +56,10 @@ __all__ = [
     "soft_nms",
     "task_aligned_assign",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """The optional layers load on first use."""
+    if name not in ("data", "engine", "models"):
+        raise AttributeError(f"module 'fastdet' has no attribute {name!r}")
+    return importlib.import_module(f"fastdet.{name}")

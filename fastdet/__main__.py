@@ -1,0 +1,5 @@
+import sys
+
+from fastdet.cli import main
+
+sys.exit(main())

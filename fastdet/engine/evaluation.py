@@ -1,0 +1,137 @@
+"""The `eval` command."""
+
+import functools
+import json
+import logging
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fastdet.data.coco import read_coco, read_results, results_json
+from fastdet.data.dataset import Dataset, Results
+from fastdet.data.sources import File, Frame
+from fastdet.engine.files import check_writable, replacing
+from fastdet.engine.predictor import MOST_DETECTIONS, Predictor
+from fastdet.engine.progress import tracked
+from fastdet.engine.scoring import Evaluation, score
+from fastdet.engine.weights import Weights
+
+
+def evaluate(
+    data: str | Path,
+    weights: Weights | None = None,
+    *,
+    results: str | Path | None = None,
+    split: str | None = None,
+    max_detections: int = 100,
+    out: str | Path | None = None,
+    overwrite: bool = False,
+    **options: Any,
+) -> Evaluation:
+    """Score a detector, or a file of its results, by COCO's metrics.
+
+    Other options are `Predictor`'s.
+
+    Args:
+        data: A COCO folder or annotation file.
+        results: A COCO results file to score, in place of running any weights.
+        split: Which split of a folder to use; by default the validation split.
+        max_detections: The most that count for each image and class.
+        out: The folder for the metrics, the plots and the results file; the command makes a new one in runs/.
+        overwrite: Replace what an earlier run left in the folder.
+    """
+    if (weights is None) == (results is None):
+        raise ValueError("give either weights to run, or a results file to score")
+    if results is not None and options:
+        raise ValueError(f"a results file is scored as it is, so {', '.join(options)} would have no effect")
+    if not 1 <= max_detections <= MOST_DETECTIONS:
+        raise ValueError(f"max_detections is {max_detections} but must be from 1 to {MOST_DETECTIONS}")
+    dataset = read_coco(data, split)
+    if not dataset.image_ids or not dataset.class_ids:
+        raise ValueError(f"{dataset.source} lists no {'categories' if dataset.image_ids else 'images'}")
+    names = ["metrics.json", "precision_recall.png", "confusion.png", *["results.json"] * (results is None)]
+    paths = [] if out is None else [Path(out).expanduser() / name for name in names]
+    check_writable(paths, overwrite=overwrite, inputs=[dataset.source, *([Path(results)] if results else [])])
+
+    found = (
+        read_results(str(results), dataset) if weights is None else _detect(dataset, weights, max_detections, options)
+    )
+    evaluation = score(dataset, found, max_detections)
+    if paths:
+        _save(evaluation, found, dataset, *paths)
+    return evaluation
+
+
+def _detect(dataset: Dataset, weights: Weights, limit: int, options: dict[str, Any]) -> Results:
+    paths = dataset.image_paths()
+    predictor = Predictor(weights, max_detections=limit, **options)
+    # The limit is for each class, so an image may need more.
+    predictor.options["max_detections"] = min(10 * max(limit, 100), predictor.most_detections)
+    label_of = _match_classes(predictor.description.class_names, dataset)
+
+    def read(index: int) -> Frame:
+        return Frame(File(paths[index], ""), dataset.read_image(index, paths[index]))
+
+    # Unclipped, as YOLOX scores them.
+    stream = predictor.detect((functools.partial(read, index) for index in range(len(paths))), clip=False)
+    parts = []
+    for index, (_, found) in enumerate(tracked(stream, len(paths), "Evaluating")):
+        # The labels may be for a larger or smaller copy of the image.
+        scale = dataset.sizes[index] / (found.width, found.height) if dataset.sizes[index].all() else 1
+        low, high = np.split(found.boxes.double().numpy(), 2, axis=1)
+        labels = label_of[found.labels.numpy()]
+        columns = (
+            np.full(len(labels), index),
+            labels,
+            np.hstack([low * scale, (high - low) * scale]).round(3),
+            found.scores.double().numpy().round(6),
+        )
+        parts.append([column[labels >= 0] for column in columns])
+    return Results._make(map(np.concatenate, zip(*parts, strict=True)))
+
+
+def _match_classes(names: Sequence[str], dataset: Dataset) -> NDArray[np.int64]:
+    """Give each of the weights' classes its label in the data, or -1."""
+
+    def key(name: str) -> str:
+        return re.sub(r"[\s_-]+", " ", name).strip().casefold()
+
+    used = np.unique(dataset.objects.label).tolist()
+    # Of classes with one name, such as Roboflow's dummy category and its first real one, that with objects counts.
+    labels = {key(dataset.class_names[label]): label for label in [*range(len(dataset.class_names)), *used]}
+    is_unnamed = list(names) == list(map(str, range(len(names))))
+    if list(names) == dataset.class_names or (is_unnamed and len(names) == len(dataset.class_names)):
+        return np.arange(len(names))
+    label_of = np.array([labels.get(key(name), -1) for name in names])
+    if label_of.max() < 0:
+        raise ValueError(
+            f"the weights' classes ({', '.join(names):.200}) are none of those in {dataset.source} "
+            f"({', '.join(dataset.class_names):.200}); name them with --names"
+        )
+    if missed := [dataset.class_names[label] for label in sorted(set(used) - set(label_of.tolist()))]:
+        logging.getLogger("fastdet").warning("the weights have no class named %.500s; each scores 0", ", ".join(missed))
+    return label_of
+
+
+def _save(
+    evaluation: Evaluation,
+    found: Results,
+    dataset: Dataset,
+    metrics: Path,
+    curves: Path,
+    confusion: Path,
+    results: Path | None = None,
+) -> None:
+    from fastdet.engine import plots  # matplotlib is slow to import
+
+    with replacing(metrics) as draft:
+        draft.write_text(json.dumps(evaluation.as_json(), indent=2))
+    if results:
+        with replacing(results) as draft:
+            draft.write_text(results_json(found, dataset))
+    plots.plot_precision_recall(evaluation, curves)
+    plots.plot_confusion(evaluation, confusion)

@@ -1,0 +1,31 @@
+"""Writing without losing anything."""
+
+import contextlib
+import os
+import tempfile
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Give a draft to write. It takes the path's place only if the block ends well."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".") as folder:
+        yield (draft := Path(folder, path.name))
+        with draft.open("rb") as file:
+            os.fsync(file.fileno())
+        draft.replace(path)
+
+
+def check_writable(paths: Iterable[Path], *, overwrite: bool, inputs: Iterable[Path] = ()) -> None:
+    """Refuse to replace what exists, and always to write over an input or into its folder of outputs."""
+    existing = {path.resolve(): path for path in paths if path.exists()}
+    for source in inputs if existing else ():
+        for place in (resolved := source.resolve(), *resolved.parents):
+            if place in existing:
+                raise FileExistsError(
+                    f"writing {existing[place]} could replace the input {source}; choose another --out"
+                )
+    if existing and not overwrite:
+        raise FileExistsError(f"{next(iter(existing.values()))} exists; choose another --out, or pass --overwrite")

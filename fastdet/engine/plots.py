@@ -1,0 +1,59 @@
+"""An evaluation's pictures."""
+
+from pathlib import Path
+
+import numpy as np
+from matplotlib import rc_context
+from matplotlib.figure import Figure
+
+from fastdet.engine.scoring import Evaluation
+
+MOST_NAMED_CURVES, MOST_CONFUSED_CLASSES = 10, 40
+_names_stay_text = rc_context({"text.parse_math": False, "text.usetex": False})
+
+
+@_names_stay_text
+def plot_precision_recall(evaluation: Evaluation, path: Path) -> None:
+    axes = Figure((7.5, 5), layout="constrained").subplots()
+    present, recall = (
+        sorted((own for own in evaluation.classes if own.objects), key=lambda own: -own.objects),
+        np.linspace(0, 1, 101),
+    )
+    for own in present[MOST_NAMED_CURVES:]:
+        axes.plot(recall, own.precision, color="0.85", linewidth=0.6)
+    lines = [
+        (axes.plot(recall, own.precision, linewidth=1.2)[0], f"{own.name:.30} {own.ap50:.3f}")
+        for own in present[:MOST_NAMED_CURVES]
+    ]
+    if present:
+        (mean,) = axes.plot(recall, np.mean([own.precision for own in present], 0), color="black", linewidth=2.5)
+        lines.insert(0, (mean, f"all classes {evaluation.metrics['AP50']:.3f}"))
+        axes.legend(*zip(*lines, strict=True), title="AP50", loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
+    axes.set(xlabel="Recall", ylabel="Precision", xlim=(0, 1), ylim=(0, 1.01), title="Precision and recall at IoU 0.5")
+    axes.figure.savefig(path, dpi=130)  # type: ignore[union-attr]
+
+
+@_names_stay_text
+def plot_confusion(evaluation: Evaluation, path: Path) -> None:
+    """Of many classes, the busiest have rows of their own and the others share one."""
+    matrix = evaluation.confusion()
+    activity = (matrix.sum(0) + matrix.sum(1))[:-1]
+    busiest = sorted(label for label in np.argsort(-activity, kind="stable")[:MOST_CONFUSED_CLASSES] if activity[label])
+    names = [f"{evaluation.classes[label].name:.30}" for label in busiest]
+    names += ["other classes", "background"] if np.count_nonzero(activity) > len(busiest) else ["background"]
+    row_of = np.full(len(matrix), len(busiest))
+    row_of[busiest], row_of[-1] = range(len(busiest)), len(names) - 1
+    shown = np.zeros((len(names),) * 2, np.int64)
+    np.add.at(shown, (row_of[:, None], row_of), matrix)
+
+    shares, side = shown / shown.sum(1, keepdims=True).clip(1), 4 + 0.22 * len(names)
+    axes = Figure((side, side), layout="constrained").subplots()
+    axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)
+    for row, column in zip(*shown.nonzero(), strict=True):
+        colour = "white" if shares[row, column] > 0.55 else "black"
+        axes.text(column, row, str(shown[row, column]), ha="center", va="center", color=colour, fontsize=8)
+    axes.set_xticks(range(len(names)), names, rotation=90)
+    axes.set_yticks(range(len(names)), names)
+    lowest = f", from a score of {evaluation.best_threshold.score:.2f}" if evaluation.best_threshold else ""
+    axes.set(xlabel="Predicted", ylabel="True", title=f"Confusion at IoU 0.5{lowest}")
+    axes.figure.savefig(path, dpi=130)  # type: ignore[union-attr]

@@ -1,0 +1,218 @@
+"""From frames of any size to detections in their own pixels."""
+
+import itertools
+import logging
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fastdet.contract.common import check_fraction
+from fastdet.contract.postprocess import Detections
+from fastdet.data.images import Pixels, letterbox
+from fastdet.data.sources import File, Frame, Sources, frame_readers, list_files, prefetched
+from fastdet.engine.runners import Runner, open_runner
+from fastdet.engine.tiling import Window, is_whole, windows
+from fastdet.engine.weights import Weights
+from fastdet.ops.nms import batched_nms
+
+SIDES = range(32, 8193)
+MOST_BATCH_PIXELS = 2**28
+MOST_DETECTIONS = 100_000
+
+
+class Prediction(NamedTuple):
+    """What was found in an image or a video frame, best first. An unreadable one has an `error`."""
+
+    path: Path
+    frame: int | None  # in a video, from 0
+    width: int
+    height: int
+    boxes: Tensor  # [N, 4] float32, xyxy, in the pixels of the upright image
+    scores: Tensor  # [N]
+    labels: Tensor  # [N] int64
+    names: list[str]  # of the labels
+    error: str | None = None
+
+
+class Predictor:
+    """A detector that is loaded once, for many calls."""
+
+    def __init__(
+        self,
+        weights: Weights,
+        *,
+        model: str | None = None,
+        names: Sequence[str] | None = None,
+        device: str | None = None,
+        size: int | tuple[int, int] | None = None,
+        batch: int = 8,
+        score: float | None = None,
+        nms: float | None = None,
+        agnostic: bool = False,
+        classes: Sequence[str | int] | None = None,
+        max_detections: int | None = None,
+        tile: int | None = None,
+        overlap: float = 0.25,
+    ) -> None:
+        """Load the weights.
+
+        Args:
+            weights: A .safetensors, YOLOX .pth or exported .onnx file, or coco for the official release.
+            model: Whose official release coco means; by default yolox-s.
+            names: Class names, in place of the weights' own.
+            device: cpu, cuda, cuda:N or mps; by default the best there is.
+            size: The network's input in pixels: a side, or [height,width]; by default the weights' own.
+            batch: Images or tiles at a time.
+            score: The lowest score to keep; by default the weights' own.
+            nms: The IoU above which a box suppresses another; by default the weights' own.
+            agnostic: Let boxes suppress those of other classes too.
+            classes: Keep only these classes, by name or number.
+            max_detections: The most to keep in an image or a tile; by default 300.
+            tile: Also look at tiles of this many pixels, for small objects in large images.
+            overlap: The share of a tile that its neighbour repeats.
+        """
+        self._runner = open_runner(weights, model, names, device)
+        self.description = description = self._runner.description
+        self.size, self.batch = input_size(size, description.preprocessing.size), batch
+        if self._runner.size not in (None, self.size):
+            raise ValueError(f"size is {size}, but the file was exported for {self._runner.size}; export it again")
+        most = MOST_BATCH_PIXELS // (self.size[0] * self.size[1])
+        if not 1 <= batch <= most:
+            raise ValueError(f"batch is {batch} but must be from 1 to {most} at this size")
+        if tile is not None and tile < SIDES.start:
+            raise ValueError(f"tile is {tile} but must be at least {SIDES.start} pixels")
+        if not 0.05 <= overlap <= 0.75:
+            raise ValueError(f"overlap is {overlap} but must be from 0.05 to 0.75")
+        self.tile, self.overlap = tile, overlap
+        self.most_detections: int = self._runner.built_in.get("max_detections", MOST_DETECTIONS)
+        self.options: dict[str, Any] = postprocess_options(
+            description.score_threshold if score is None else score,
+            description.iou_threshold if nms is None else nms,
+            agnostic or self._runner.built_in.get("class_agnostic", False),
+            min(300, self.most_detections) if max_detections is None else max_detections,
+        ) | {"classes": None if classes is None else _labels(classes, description.class_names)}
+        _check_built_in(self._runner, self.options)
+
+    def __call__(self, image: Pixels) -> Prediction:
+        """Detect in one [H, W, 3] uint8 array, in BGR order as OpenCV gives it."""
+        if not isinstance(image, np.ndarray) or image.dtype != np.uint8 or image.shape[2:] != (3,) or not image.size:
+            found = (
+                f"{image.dtype} of shape {list(image.shape)}"
+                if isinstance(image, np.ndarray)
+                else f"a {type(image).__name__}"
+            )
+            raise ValueError(f"image is {found} but must be a uint8 array of [H, W, 3], BGR; for files, call stream")
+        return next(self.detect([lambda: Frame(File(Path(), ""), image)]))[1]
+
+    def stream(self, source: Sources) -> Iterator[Prediction]:
+        """Detect in images, folders, globs and videos, as the results are asked for."""
+        return (prediction for _, prediction in self.detect(frame_readers(list_files(source))))
+
+    def detect(
+        self, readers: Iterable[Callable[[], Frame]], *, clip: bool = True
+    ) -> Iterator[tuple[Frame, Prediction]]:
+        """Give each frame with its detections, which `clip` cuts to the image."""
+        frames = prefetched(readers, min(torch.get_num_threads(), 8), 1 if self.tile else self.batch)
+        views, parts = itertools.chain.from_iterable(map(self._views, frames)), []
+        while batch := list(itertools.islice(views, self.batch)):
+            found = self._detect_in([(frame.pixels, window) for frame, window, _ in batch if frame.pixels is not None])
+            for frame, _, is_last in batch:
+                if frame.pixels is None:
+                    logging.getLogger("fastdet").warning("%s", frame.error)
+                    nothing = torch.empty(0, 4), torch.empty(0), torch.empty(0, dtype=torch.int64)
+                    yield frame, Prediction(frame.file.path, frame.number, 0, 0, *nothing, [], frame.error)
+                    continue
+                parts.append(next(found))
+                if is_last:
+                    yield frame, self._merged(frame, frame.pixels, parts, clip)
+                    parts = []
+
+    def _views(self, frame: Frame) -> list[tuple[Frame, Window, bool]]:
+        height, width = (0, 0) if frame.pixels is None else frame.pixels.shape[:2]
+        *tiles, whole = windows(width, height, self.tile, self.overlap)
+        return [*((frame, tile, False) for tile in tiles), (frame, whole, True)]
+
+    def _detect_in(self, views: list[tuple[Pixels, Window]]) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        canvases, fill = np.empty((len(views), *self.size, 3), np.uint8), self.description.preprocessing.fill
+        scales = [
+            letterbox(pixels[window.top : window.bottom, window.left : window.right], canvas, fill)
+            for (pixels, window), canvas in zip(views, canvases, strict=True)
+        ]
+        with torch.no_grad():
+            found = self._runner.detect(torch.from_numpy(canvases).permute(0, 3, 1, 2), **self.options)
+        found = Detections._make(field.cpu() for field in found)
+        for (pixels, window), scale, (boxes, scores, labels, _) in zip(views, scales, found.unpadded(), strict=True):
+            boxes = boxes / scale
+            if self.tile:
+                boxes += boxes.new_tensor(window[:2] * 2)
+                whole = is_whole(boxes, window, pixels.shape[1], pixels.shape[0])
+                boxes, scores, labels = boxes[whole], scores[whole], labels[whole]
+            yield boxes, scores, labels
+
+    def _merged(
+        self, frame: Frame, pixels: Pixels, parts: list[tuple[Tensor, Tensor, Tensor]], clip: bool
+    ) -> Prediction:
+        (height, width), (boxes, scores, labels) = pixels.shape[:2], map(torch.cat, zip(*parts, strict=True))
+        if len(parts) > 1:
+            kept = batched_nms(
+                boxes, scores, labels * (not self.options["class_agnostic"]), self.options["iou_threshold"]
+            )
+            boxes, scores, labels = boxes[kept], scores[kept], labels[kept]
+        if clip:
+            boxes = boxes.clamp(min=0).minimum(boxes.new_tensor([width, height] * 2))
+            inside = (boxes[:, 2:] > boxes[:, :2]).all(1)  # not wholly in the padding
+            boxes, scores, labels = boxes[inside], scores[inside], labels[inside]
+        names = [self.description.class_names[label] for label in labels.tolist()]
+        return Prediction(frame.file.path, frame.number, width, height, boxes, scores, labels, names)
+
+
+def input_size(size: int | Sequence[int] | None, default: tuple[int, int]) -> tuple[int, int]:
+    sides = default if size is None else (size, size) if isinstance(size, int) else tuple(size)
+    if len(sides) != 2 or any(side not in SIDES for side in sides):
+        raise ValueError(
+            f"size is {size or default} but must be a side, or [height,width], from {SIDES.start} to {SIDES[-1]} pixels"
+        )
+    return sides[0], sides[1]
+
+
+def postprocess_options(score: float, nms: float, agnostic: bool, max_detections: int) -> dict[str, Any]:
+    check_fraction("score", score)
+    check_fraction("nms", nms)
+    if not 1 <= max_detections <= MOST_DETECTIONS:
+        raise ValueError(f"max_detections is {max_detections} but must be from 1 to {MOST_DETECTIONS}")
+    return {
+        "score_threshold": score,
+        "iou_threshold": nms,
+        "class_agnostic": agnostic,
+        "max_detections": max_detections,
+    }
+
+
+def _labels(classes: Sequence[str | int], names: Sequence[str]) -> list[int]:
+    known = {str(label): label for label in range(len(names))} | {
+        name.casefold(): label for label, name in enumerate(names)
+    }
+    wanted = [str(name).casefold() for name in ([classes] if isinstance(classes, str | int) else classes)]
+    if unknown := [name for name in wanted if name not in known]:
+        raise ValueError(f"the weights have no class {unknown[0]!r}; theirs are {', '.join(names):.1000}")
+    return [known[name] for name in wanted]
+
+
+def _check_built_in(runner: Runner, options: dict[str, Any]) -> None:
+    if not (built_in := runner.built_in):
+        return
+    conflicts = {
+        f"a score under {built_in['score_threshold']}": options["score_threshold"] < built_in["score_threshold"],
+        f"an nms other than {built_in['iou_threshold']}": options["iou_threshold"] != built_in["iou_threshold"],
+        f"more than {built_in['max_detections']} detections": options["max_detections"] > built_in["max_detections"],
+        "agnostic": options["class_agnostic"] != built_in["class_agnostic"],
+        "classes, being agnostic": options["class_agnostic"] and options["classes"] is not None,
+    }
+    if asked := [what for what, conflicts in conflicts.items() if conflicts]:
+        raise ValueError(
+            f"the file was exported with its NMS built in, and cannot give {asked[0]}; export it again, or with --raw"
+        )

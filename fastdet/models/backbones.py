@@ -1,0 +1,82 @@
+"""Backbones: from BGR pixels of 0 to 255 to a list of feature maps, finest first. `channels` counts theirs."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fastdet.models.blocks import Bottleneck, ConvBlock, CrossStage, Focus, PyramidPool, Style
+
+
+class _Darknet(nn.Module):
+    """Five stages, each of which halves the size. It gives the last three, at strides 8, 16 and 32."""
+
+    def __init__(self, stages: list[list[nn.Module]], channels: list[int]) -> None:
+        super().__init__()
+        self.stages, self.channels = nn.ModuleList(nn.Sequential(*layers) for layers in stages), channels
+
+    def forward(self, x: Tensor) -> list[Tensor]:
+        return [x := stage(x) for stage in self.stages][-3:]
+
+
+class CspDarknet(_Darknet):
+    def __init__(self, width: int, depth: int, style: Style) -> None:
+        """`width` is the stem's channels, and `depth` the bottlenecks of the shortest stage."""
+        stages: list[list[nn.Module]] = [[Focus(), ConvBlock(12, width, 3, 1, 1, style.leaky)]]
+        for channels, blocks in (2 * width, depth), (4 * width, 3 * depth), (8 * width, 3 * depth):
+            stages.append(
+                [
+                    style.spatial(channels // 2, channels, 2),
+                    CrossStage(channels, channels, blocks, style, residual=True),
+                ]
+            )
+        top = 16 * width
+        stages.append(
+            [
+                style.spatial(top // 2, top, 2),
+                PyramidPool(top, top, style),
+                CrossStage(top, top, depth, style, residual=False),
+            ]
+        )
+        super().__init__(stages, [top // 4, top // 2, top])
+
+
+class Darknet53(_Darknet):
+    def __init__(self, style: Style) -> None:
+        stages = [
+            [
+                style.spatial(channels // 2, channels, 2),
+                *(Bottleneck(channels, channels // 2, style, residual=True) for _ in range(blocks)),
+            ]
+            for channels, blocks in ((64, 1), (128, 2), (256, 8), (512, 8), (1024, 4))
+        ]
+        stages[0].insert(0, style.spatial(3, 32))
+        stages[-1] += style.pointwise(1024, 512), style.spatial(512, 1024), PyramidPool(1024, 512, style)
+        stages[-1] += style.spatial(512, 1024), style.pointwise(1024, 512)
+        super().__init__(stages, [256, 512, 512])
+
+
+class ResNet(nn.Module):
+    """timm's, with ImageNet's normalisation in front. It gives the last `levels` of strides 4 to 32."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, depth: int, levels: int, *, pretrained: bool) -> None:
+        import timm  # it takes seconds, and YOLOX does without
+
+        super().__init__()
+        name = f"resnet{depth}.a1_in1k"
+        try:
+            body: Any = timm.create_model(name, pretrained, features_only=True, out_indices=range(5 - levels, 5))
+        except OSError as error:
+            raise OSError(
+                f"cannot fetch timm/{name} from the Hugging Face hub, and it is not in its cache: {error}"
+            ) from error
+        self.body, self.channels = body, list[int](body.feature_info.channels())
+        for statistic, values in ("mean", (0.485, 0.456, 0.406)), ("std", (0.229, 0.224, 0.225)):
+            self.register_buffer(statistic, 255 * torch.tensor(values).view(3, 1, 1))
+
+    def forward(self, images: Tensor) -> list[Tensor]:
+        features: list[Tensor] = self.body((images.flip(1) - self.mean) / self.std)
+        return features

@@ -1,0 +1,87 @@
+"""Layers that backbones, necks and heads share."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import max_pool2d
+
+
+class ConvBlock(nn.Module):
+    """A convolution, batch norm, and SiLU or LeakyReLU."""
+
+    def __init__(self, inputs: int, outputs: int, kernel: int, stride: int, groups: int, leaky: bool) -> None:
+        super().__init__()
+        self.conv = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, groups=groups, bias=False)
+        self.norm = nn.BatchNorm2d(outputs, eps=1e-3, momentum=0.03)
+        self.activation = nn.LeakyReLU(0.1, inplace=True) if leaky else nn.SiLU(inplace=True)
+
+    def forward(self, x: Tensor) -> Tensor:
+        y: Tensor = self.activation(self.norm(self.conv(x)))
+        return y
+
+
+class Style(NamedTuple):
+    """Makes a model's convolutions."""
+
+    depthwise: bool = False
+    leaky: bool = False
+
+    def pointwise(self, inputs: int, outputs: int) -> ConvBlock:
+        return ConvBlock(inputs, outputs, 1, 1, 1, self.leaky)
+
+    def spatial(self, inputs: int, outputs: int, stride: int = 1) -> nn.Module:
+        if self.depthwise:
+            return nn.Sequential(
+                ConvBlock(inputs, inputs, 3, stride, inputs, self.leaky), self.pointwise(inputs, outputs)
+            )
+        return ConvBlock(inputs, outputs, 3, stride, 1, self.leaky)
+
+
+class Bottleneck(nn.Module):
+    def __init__(self, channels: int, hidden: int, style: Style, *, residual: bool) -> None:
+        super().__init__()
+        self.reduce, self.expand = style.pointwise(channels, hidden), style.spatial(hidden, channels)
+        self.residual = residual
+
+    def forward(self, x: Tensor) -> Tensor:
+        y: Tensor = self.expand(self.reduce(x))
+        return y + x if self.residual else y
+
+
+class CrossStage(nn.Module):
+    """Half the channels go through the bottlenecks, and half around them."""
+
+    def __init__(self, inputs: int, outputs: int, depth: int, style: Style, *, residual: bool) -> None:
+        super().__init__()
+        half = outputs // 2
+        self.enter, self.bypass = style.pointwise(inputs, half), style.pointwise(inputs, half)
+        self.blocks = nn.Sequential(*(Bottleneck(half, half, style, residual=residual) for _ in range(depth)))
+        self.join = style.pointwise(outputs, outputs)
+
+    def forward(self, x: Tensor) -> Tensor:
+        y: Tensor = self.join(torch.cat([self.blocks(self.enter(x)), self.bypass(x)], 1))
+        return y
+
+
+class PyramidPool(nn.Module):
+    """SPP, computed as SPPF: three pools of 5 in a row are those of 5, 9 and 13."""
+
+    def __init__(self, inputs: int, outputs: int, style: Style) -> None:
+        super().__init__()
+        self.reduce, self.join = style.pointwise(inputs, inputs // 2), style.pointwise(inputs // 2 * 4, outputs)
+
+    def forward(self, x: Tensor) -> Tensor:
+        scales = [self.reduce(x)]
+        for _ in range(3):
+            scales.append(max_pool2d(scales[-1], 5, stride=1, padding=2))
+        y: Tensor = self.join(torch.cat(scales, 1))
+        return y
+
+
+class Focus(nn.Module):
+    """Turns each 2 x 2 pixels into channels, column by column, and leaves them channels-last."""
+
+    def forward(self, images: Tensor) -> Tensor:
+        cells: Tensor = images.unflatten(3, (-1, 2)).unflatten(2, (-1, 2))  # [B, 3, H, 2, W, 2]
+        return cells.permute(0, 2, 4, 5, 3, 1).flatten(3).permute(0, 3, 1, 2)

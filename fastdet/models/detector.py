@@ -1,0 +1,74 @@
+"""All that the engine knows of a detector."""
+
+import abc
+import dataclasses
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+from torch.nn.functional import pad
+
+from fastdet.contract.assignment import PerImage
+from fastdet.contract.common import shape_text
+from fastdet.contract.postprocess import Detections
+
+STRIDE = 32  # the coarsest that any backbone reaches
+
+
+@dataclasses.dataclass(frozen=True)
+class Preprocessing:
+    """An image is scaled to fit `size`, and laid in the top left corner of a canvas of `fill`."""
+
+    size: tuple[int, int]  # height, width
+    fill: int = 114
+
+
+@dataclasses.dataclass(frozen=True)
+class Description:
+    """What a weights file says besides its tensors."""
+
+    model: str
+    options: dict[str, Any]  # for `build`
+    class_names: tuple[str, ...]
+    preprocessing: Preprocessing
+    score_threshold: float
+    iou_threshold: float
+
+
+class Targets(NamedTuple):
+    boxes: PerImage  # [B, G, 4] xyxy in the images' pixels, or a list of [Gi, 4]
+    labels: PerImage  # [B, G], where a negative label pads; or a list of [Gi]
+
+
+class Detector(nn.Module, abc.ABC):
+    """Images are [B, 3, H, W] of any size and dtype, BGR from 0 to 255. Calling it gives its raw outputs."""
+
+    description: Description
+    output_names: tuple[str, ...]
+
+    @abc.abstractmethod
+    def loss(self, images: Tensor, targets: Targets) -> dict[str, Tensor]:
+        """Give its weighted losses by name. Their sum is what to minimise."""
+
+    @abc.abstractmethod
+    def detect(self, outputs: tuple[Tensor, ...], size: tuple[int, int], **options: Any) -> Detections:
+        """Turn the raw outputs for images of that size into detections, without using any weights."""
+
+    def predict(self, images: Tensor, **options: Any) -> Detections:
+        """Detect, in the images' pixels. The options are `fastdet.postprocess`'s, by default the model's own."""
+        return self.detect(self(images), (images.shape[2], images.shape[3]), **self.thresholds() | options)
+
+    def thresholds(self) -> dict[str, Any]:
+        return {"score_threshold": self.description.score_threshold, "iou_threshold": self.description.iou_threshold}
+
+    def padded(self, images: Tensor) -> Tensor:
+        """Give the images as the layers take them."""
+        if images.dim() != 4 or images.shape[1] != 3:
+            raise ValueError(f"images has shape {shape_text(images)} but must be [B, 3, H, W], BGR from 0 to 255")
+        below, right = (-side % STRIDE for side in images.shape[2:])
+        if below or right:
+            images = pad(images, (0, right, 0, below), value=self.description.preprocessing.fill)
+        return images.to(next(self.parameters()).dtype)
+
+
+def padded_size(size: tuple[int, int]) -> tuple[int, int]:
+    return size[0] + -size[0] % STRIDE, size[1] + -size[1] % STRIDE

@@ -1,0 +1,52 @@
+"""A detector rebuilt for inference alone."""
+
+import copy
+import itertools
+
+import torch
+from torch import Tensor, nn
+
+from fastdet.models.blocks import ConvBlock
+from fastdet.models.detector import Detector
+
+
+def for_inference(detector: Detector, device: torch.device | str = "cpu", *, portable: bool = False) -> Detector:
+    """Give a faster copy that cannot train: batch norm folded, channels last, and on the CPU fused activations.
+
+    A `portable` one uses only ops that can be exported.
+    """
+    folded = copy.deepcopy(detector).float().eval().requires_grad_(False)
+    for module in list(folded.modules()):
+        # In every model here, a batch norm that is declared after a convolution takes its output.
+        for (name, conv), (norm_name, norm) in itertools.pairwise(list(module.named_children())):
+            if isinstance(conv, nn.Conv2d) and isinstance(norm, nn.BatchNorm2d):
+                setattr(module, name, nn.utils.fuse_conv_bn_eval(conv, norm))
+                setattr(module, norm_name, nn.Identity())
+    folded.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    if not portable and torch.device(device).type == "cpu" and torch.backends.mkldnn.is_available():
+        for module in list(folded.modules()):
+            for name, child in module.named_children():
+                if isinstance(child, ConvBlock):
+                    setattr(module, name, _FusedBlock(child))
+    return folded
+
+
+class _FusedBlock(nn.Module):
+    """One oneDNN call, as torch.compile would make it, on weights that are packed once."""
+
+    def __init__(self, block: ConvBlock) -> None:
+        super().__init__()
+        conv, activation = block.conv, block.activation
+        self.conv, self.geometry = conv, (conv.padding, conv.stride, conv.dilation, conv.groups)
+        self.activation = (
+            ("leaky_relu", [activation.negative_slope]) if isinstance(activation, nn.LeakyReLU) else ("swish", [])
+        )
+        self.packed: Tensor | None = None
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.packed is None:  # the best layout depends on the input's size
+            self.packed = torch.ops.mkldnn._reorder_convolution_weight(self.conv.weight, *self.geometry, x.shape)
+        y: Tensor = torch.ops.mkldnn._convolution_pointwise.default(
+            x, self.packed, self.conv.bias, *self.geometry, *self.activation, ""
+        )
+        return y

@@ -1,0 +1,36 @@
+"""A modernised YOLOv1: a ResNet, SPPF, and a decoupled head on one grid."""
+
+from typing import Any
+
+from torch import Tensor
+
+from fastdet.contract.postprocess import Detections
+from fastdet.losses.yolov1 import decode_yolov1, yolov1_loss
+from fastdet.models.backbones import ResNet
+from fastdet.models.blocks import Style
+from fastdet.models.dense import DenseDetector
+from fastdet.models.detector import STRIDE, Targets, padded_size
+from fastdet.models.heads import DecoupledHead
+from fastdet.models.necks import PooledTop
+from fastdet.ops.postprocess import postprocess
+
+WIDTH = 512
+
+
+class YoloV1(DenseDetector):
+    def __init__(self, classes: int, *, depth: int, depthwise: bool = False, pretrained: bool = False) -> None:
+        style = Style(depthwise=depthwise, leaky=True)
+        backbone = ResNet(depth, levels=1, pretrained=pretrained)
+        neck = PooledTop(backbone.channels, WIDTH, style)
+        head = DecoupledHead(neck.channels, WIDTH, classes, style, stems=False, objectness_with_classes=True)
+        super().__init__(backbone, neck, head, (STRIDE,))
+
+    def loss(self, images: Tensor, targets: Targets) -> dict[str, Tensor]:
+        reg, cls, obj = self(images)
+        loss = yolov1_loss(reg, cls, obj, padded_size((images.shape[2], images.shape[3])), *targets, stride=STRIDE)
+        return {"box": loss.box, "obj": loss.obj, "cls": loss.cls}
+
+    def detect(self, outputs: tuple[Tensor, ...], size: tuple[int, int], **options: Any) -> Detections:
+        reg, cls, obj = outputs
+        roots = cls.float().sigmoid().sqrt(), obj.float().sigmoid().sqrt()  # the score is sqrt(obj * cls)
+        return postprocess(decode_yolov1(reg, self.anchors(size, reg)), *roots, from_logits=False, **options)

@@ -1,0 +1,111 @@
+import json
+import random
+
+import cv2
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from fastdet import engine
+from tests.data.coco_files import labels, write
+from tests.inputs import SEEDS
+from tests.peers.coco_metrics import pycocotools_metrics
+
+
+def assert_equals_pycocotools(evaluation, annotations, results):
+    ours = [-1 if value is None else value for value in evaluation.metrics.values()]
+    assert ours == pytest.approx(pycocotools_metrics(annotations, results).stats.tolist(), abs=1e-12)
+
+
+def test_nano_scores_as_in_yoloxs_own_code_and_its_results_file_alike(tmp_path, real_data, nano_weights):
+    evaluation = engine.evaluate(real_data("coco_photos"), nano_weights, out=tmp_path)
+    assert (evaluation.metrics["AP"], evaluation.metrics["AP50"]) == pytest.approx((0.292, 0.424), abs=0.002)
+    assert_equals_pycocotools(
+        evaluation, real_data("coco_photos/annotations/instances_val.json"), tmp_path / "results.json"
+    )
+    assert json.loads((tmp_path / "metrics.json").read_text()) == evaluation.as_json()
+    assert all(cv2.imread(str(tmp_path / name)).std() > 10 for name in ("precision_recall.png", "confusion.png"))
+
+
+def test_the_coco_apis_own_example(real_data):
+    files = [real_data(f"coco_eval/instances_val2014_{name}.json") for name in ("100", "fakebbox100_results")]
+    assert_equals_pycocotools(engine.evaluate(files[0], results=files[1]), *files)
+    precision = pycocotools_metrics(*files, limit=12).eval["precision"][..., 0, 2]
+    limited = engine.evaluate(files[0], results=files[1], max_detections=12)
+    assert (limited.metrics["AP"], "AR12" in limited.metrics) == (pytest.approx(precision[precision > -1].mean()), True)
+
+
+@settings(max_examples=25)
+@given(SEEDS, st.sampled_from([1, 8, 150]))
+def test_crowds_ties_and_sizes_score_as_in_pycocotools(tmp_path, seed, count):
+    pick = random.Random(seed).choice
+
+    def item():
+        box = [pick([0, 8]), pick([0, 8]), pick([32, 40, 96]), pick([32, 96])]
+        return {"image_id": pick([1, 2]), "category_id": pick([3, 3, 7]), "bbox": box}
+
+    truth = [
+        item() | {"id": id_ + 1, "iscrowd": pick([0, 0, 0, 1]), "area": pick([500, 1024, 9216, 10000])}
+        for id_ in range(6)
+    ]
+    files = (
+        write(tmp_path / "a.json", labels(annotations=truth)),
+        write(tmp_path / "b.json", [item() | {"score": pick([0.3, 0.6, 0.9])} for _ in range(count)]),
+    )
+    assert_equals_pycocotools(engine.evaluate(files[0], results=files[1]), *files)
+
+
+def score(tmp_path, detections, content=None, **options):
+    return engine.evaluate(
+        write(tmp_path / "a.json", content or labels()), results=write(tmp_path / "b.json", detections), **options
+    )
+
+
+def test_an_annotation_id_of_0_and_no_info(tmp_path):
+    assert score(tmp_path, [item | {"score": 1} for item in labels()["annotations"]]).metrics["AP"] == pytest.approx(1)
+
+
+@pytest.mark.parametrize(("annotations", "ap"), [(labels()["annotations"], 0), ([], None)])
+def test_no_detections(tmp_path, annotations, ap):
+    evaluation = score(tmp_path, [], labels(annotations=annotations), out=tmp_path / "out")
+    assert (evaluation.metrics["AP"], evaluation.metrics["APl"], evaluation.best_threshold) == (ap, None, None)
+
+
+def test_the_best_threshold_and_the_confusion_there(tmp_path):
+    dog, cat = labels()["annotations"]
+    detections = [
+        dog | {"score": 0.9},
+        cat | {"score": 0.8, "category_id": 7},
+        dog | {"score": 0.2},
+        cat | {"score": 0.2},
+    ]
+    content = labels(categories=[{"id": 7, "name": r"$\bad{$"}, {"id": 3, "name": "cat"}])
+    evaluation = score(tmp_path, [*detections, dog | {"score": 0.2}], content, out=tmp_path / "out")
+    assert evaluation.best_threshold == pytest.approx((0.9, 2 / 3, 1, 0.5))
+    assert evaluation.confusion().tolist() == [[0, 0, 1], [0, 1, 0], [0, 0, 0]]
+
+
+def test_results_for_other_data_are_pointed_out(tmp_path, caplog):
+    dog = labels()["annotations"][0] | {"score": 1}
+    with pytest.raises(ValueError, match="its image_id 5 is not among the images"):
+        score(tmp_path, [dog | {"image_id": 5}])
+    score(tmp_path, [dog | {"category_id": 0}])
+    assert "has no such category, such as 0" in caplog.text
+
+
+def test_classes_go_by_name_and_boxes_follow_the_declared_size(tmp_path, real_data, nano, caplog):
+    path = real_data("coco_photos/images/000000397133.jpg")
+    box = engine.predict(path, nano, classes=["person"])[0].boxes[0].mul(2).tolist()
+    content = {
+        "images": [{"id": "a", "file_name": str(path), "width": 1280, "height": 854}],
+        "categories": [{"id": 0, "name": "person"}, {"id": 1, "name": "yeti"}, {"id": 2, "name": "Person"}],
+        "annotations": [
+            {"image_id": "a", "category_id": id_, "bbox": [*box[:2], box[2] - box[0], box[3] - box[1]]}
+            for id_ in (1, 2)
+        ],
+    }
+    evaluation = engine.evaluate(write(tmp_path / "a.json", content), nano)
+    assert [own.ap for own in evaluation.classes] == [None, 0, pytest.approx(1)]
+    assert "no class named yeti" in caplog.text
+    with pytest.raises(ValueError, match="are none of those in"):
+        engine.evaluate(real_data("nuclei"), nano)
