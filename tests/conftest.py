@@ -1,4 +1,5 @@
 import functools
+import os
 import sys
 from typing import NamedTuple
 
@@ -16,6 +17,9 @@ settings.register_profile(
 settings.register_profile("brief", settings.get_profile("quick"), max_examples=15)
 settings.register_profile("long", settings.get_profile("quick"), max_examples=3000, derandomize=False)
 settings.load_profile("quick")
+
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)  # the workers already fill the cores
 
 CPU_BACKENDS = {backend.name: backend for backend in backends.extension.cpu_backends}
 

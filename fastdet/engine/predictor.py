@@ -14,7 +14,7 @@ from fastdet.contract.common import check_fraction
 from fastdet.contract.postprocess import Detections
 from fastdet.data.images import Pixels, letterbox
 from fastdet.data.sources import File, Frame, Sources, frame_readers, list_files, prefetched
-from fastdet.engine.runners import Runner, open_runner
+from fastdet.engine.runners import Runner, choose_device, open_runner
 from fastdet.engine.tiling import Window, is_whole, windows
 from fastdet.engine.weights import Weights
 from fastdet.ops.nms import batched_nms
@@ -49,7 +49,7 @@ class Predictor:
         names: Sequence[str] | None = None,
         device: str | None = None,
         size: int | tuple[int, int] | None = None,
-        batch: int = 8,
+        batch: int | None = None,
         score: float | None = None,
         nms: float | None = None,
         agnostic: bool = False,
@@ -66,7 +66,7 @@ class Predictor:
             names: Class names, in place of the weights' own.
             device: cpu, cuda, cuda:N or mps; by default the best there is.
             size: The network's input in pixels: a side, or [height,width]; by default the weights' own.
-            batch: Images or tiles at a time.
+            batch: Images or tiles at a time; by default 4 on the CPU, whose caches that suits, and otherwise 16.
             score: The lowest score to keep; by default the weights' own.
             nms: The IoU above which a box suppresses another; by default the weights' own.
             agnostic: Let boxes suppress those of other classes too.
@@ -75,13 +75,15 @@ class Predictor:
             tile: Also look at tiles of this many pixels, for small objects in large images.
             overlap: The share of a tile that its neighbour repeats.
         """
-        self._runner = open_runner(weights, model, names, device)
+        place = choose_device(device)
+        self._runner = open_runner(weights, model, names, place)
         self.description = description = self._runner.description
-        self.size, self.batch = input_size(size, description.preprocessing.size), batch
+        self.size = input_size(size, description.preprocessing.size)
         if self._runner.size not in (None, self.size):
             raise ValueError(f"size is {size}, but the file was exported for {self._runner.size}; export it again")
         most = MOST_BATCH_PIXELS // (self.size[0] * self.size[1])
-        if not 1 <= batch <= most:
+        self.batch = min(4 if place.type == "cpu" else 16, most) if batch is None else batch
+        if not 1 <= self.batch <= most:
             raise ValueError(f"batch is {batch} but must be from 1 to {most} at this size")
         if tile is not None and tile < SIDES.start:
             raise ValueError(f"tile is {tile} but must be at least {SIDES.start} pixels")

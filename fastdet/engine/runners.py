@@ -23,13 +23,15 @@ class Runner(NamedTuple):
     built_in: dict[str, Any]  # postprocess options that an export has fixed
 
 
-def open_runner(weights: Weights, model: str | None, names: Sequence[str] | None, device: str | None) -> Runner:
+def open_runner(weights: Weights, model: str | None, names: Sequence[str] | None, device: torch.device) -> Runner:
     if isinstance(weights, str | Path) and Path(weights).suffix.lower() == ".onnx":
-        runner = open_onnx(Path(weights).expanduser(), choose_device(device))
+        runner = open_onnx(Path(weights).expanduser(), device)
         return runner._replace(description=adjusted(runner.description, model, names))
-    (detector, description), place = detector_of(weights, model, names), choose_device(device)
-    folded = for_inference(detector, place)
-    return Runner(description, lambda images, **options: folded.predict(images.to(place), **options), None, {})
+    detector, description = detector_of(weights, model, names)
+    folded = for_inference(detector, device)
+    # Once it has freed a block this large, glibc keeps a batch's activations for the next, and faults in no pages.
+    torch.empty(31 << 20, dtype=torch.uint8, device="cpu")
+    return Runner(description, lambda images, **options: folded.predict(images.to(device), **options), None, {})
 
 
 def choose_device(name: str | None) -> torch.device:
