@@ -55,6 +55,18 @@ def race(benchmark):
 
 
 @pytest.fixture
+def note_time(benchmark):
+    """For a time that was measured elsewhere, on the CPU. Asking for `benchmark` keeps it out of the tests."""
+
+    def note(table, row, contender, seconds, *, target):
+        benchmark.pedantic(lambda: None)
+        key = table, row, contender = f"{table}, cpu", row, contender
+        RESULTS[table][row][contender], TARGETS[key], LIMITS[key], PEAKS[key] = seconds, target, None, ""
+
+    return note
+
+
+@pytest.fixture
 def check_memory():
     """Notes a call's peak memory below the tables. Unlike time it is repeatable, so too much is a failure."""
 

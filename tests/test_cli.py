@@ -33,7 +33,7 @@ def test_class_names_stay_text_in_the_table(tmp_path, capsys):
 def test_a_config_gives_options_and_each_run_has_its_own_folder(real_data, nano_weights):
     photo = real_data("coco_photos/images/000000397133.jpg")
     Path("a.yaml").write_text(
-        f"weights: {nano_weights}\nsave: [json]\nclasses: [person]\nmax_detections: 1\nagnostic: true\nsize: [288, 416]"
+        f"weights: {nano_weights}\nsave: json\nclasses: 0\nmax_detections: 1\nagnostic: true\nsize: [288, 416]"
     )
     assert run("predict", photo, "--config", "a.yaml") == 0
     assert run("predict", photo, "--config", "a.yaml", "--classes", "bowl", "--max-detections", "2") == 0

@@ -1,8 +1,9 @@
 """COCO's annotation and results files."""
 
+import gc
 import json
 import logging
-import re
+import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -12,19 +13,53 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastdet.data.dataset import Dataset, Id, Objects, Results
-
-_SPLITS = {"val": "val|valid|validation", "train": "train|training", "test": "test|testing"}
+from fastdet.data.layout import UNSPLIT, files_below, is_named_for, split_of
+from fastdet.data.problems import Problem, refuse_errors
 
 Record = dict[str, Any]
 
 
 def read_coco(data: str | Path, split: str | None = None) -> Dataset:
     """Read an annotation file, or a split of a folder: by default its validation split, or its only file."""
-    data = Path(data).expanduser()
-    path, content = _choose_file(data, split) if data.is_dir() else (data, _read_json(data))
+    data, problems = Path(data).expanduser(), list[Problem]()
+    dataset = _dataset(*(_choose_file(data, split) if data.is_dir() else (data, _read_json(data))), problems)
+    for index in np.flatnonzero(dataset.objects.boxes[:, 2:].min(1) < 0):
+        file, line, name = dataset.origin(int(index))
+        problems.append(Problem(file, line, f"{name} has a negative side, so nothing can match it", is_error=False))
+    refuse_errors(problems)
+    return dataset
+
+
+def read_all(data: Path, problems: list[Problem], only: Sequence[str] = ()) -> dict[str, Dataset]:
+    """Give each annotation file under its split's name. If there is a training split, `only` spares reading others."""
+    if data.is_file():
+        return {UNSPLIT: _dataset(data, _read_json(data), problems)}
+    files = _json_files(data)
+    if only and "train" in files.values():
+        files = {path: split for path, split in files.items() if split in only}
+    splits = {}
+    for split in dict.fromkeys(files.values()):
+        found = _annotation_files([path for path in files if files[path] == split])
+        if len(found) > 1 and only:
+            raise ValueError(f"{data} has several annotation files for one split, {_listed(data, found)}; give one")
+        for path, content in found.items():
+            name = (
+                split
+                if len(found) == 1 and (split != UNSPLIT or len(files) == 1)
+                else path.stem.removeprefix("instances_")
+            )
+            splits[name if name not in splits else str(path.relative_to(data))] = _dataset(path, content, problems)
+    if not splits:
+        raise ValueError(f"{data} has no COCO annotation file, only {_listed(data, files)}")
+    return splits
+
+
+def _dataset(path: Path, content: Any, problems: list[Problem]) -> Dataset:
     if not _is_annotation_file(content):
         raise ValueError(f"{path} is not a COCO annotation file: it needs lists of images, annotations and categories")
     images, categories = (_in_order(path, content[key], key) for key in ("images", "categories"))
+    if _has_dummy_first(categories, content["annotations"]):
+        categories = categories[1:]
     image_ids, class_ids = [image["id"] for image in images], [category["id"] for category in categories]
     image_of, label_of = _lookup(image_ids, "image_id", "images"), _lookup(class_ids, "category_id", "categories")
 
@@ -33,16 +68,38 @@ def read_coco(data: str | Path, split: str | None = None) -> Dataset:
         area = width * height if item.get("area") is None else item["area"]
         return image_of(item), label_of(item), x, y, width, height, float(area), int(item.get("iscrowd") or 0)
 
-    rows = _table(path, "annotation", content["annotations"], row, 8)
-    sizes = _table(
-        path, "image", images, lambda image: (float(image.get("width") or 0), float(image.get("height") or 0)), 2
+    rows, items = _table(path, "annotation", content["annotations"], row, 8, problems)
+    sizes, sized = _table(
+        path,
+        "image",
+        images,
+        lambda image: (float(image.get("width") or 0), float(image.get("height") or 0)),
+        2,
+        problems,
     )
+    if len(sized) < len(images):
+        refuse_errors(problems)
     objects = Objects(
         rows[:, 0].astype(np.int64), rows[:, 1].astype(np.int64), rows[:, 2:6], rows[:, 6], rows[:, 7] != 0
     )
     names = [str(category.get("name", category["id"])) for category in categories]
     file_names = [str(image.get("file_name", "")) for image in images]
-    return Dataset(path, class_ids, names, image_ids, file_names, sizes, _image_folders(path), objects)
+    masks, ids = [item.get("segmentation") or None for item in items], [item.get("id") for item in items]
+
+    def origin(index: int) -> tuple[Path, None, str]:
+        return path, None, f"the annotation with id {ids[index]!r}, of {file_names[objects.image[index]]},"
+
+    return Dataset(path, class_ids, names, image_ids, file_names, sizes, _image_folders(path), objects, masks, origin)
+
+
+def _has_dummy_first(categories: list[Record], annotations: list[Any]) -> bool:
+    """Roboflow lists the project's name as a category, which all the others belong to."""
+    return (
+        len(categories) > 1
+        and categories[0].get("supercategory") == "none"
+        and all(category.get("supercategory") == categories[0].get("name") for category in categories[1:])
+        and not any(isinstance(item, dict) and item.get("category_id") == categories[0]["id"] for item in annotations)
+    )
 
 
 def read_results(path: str | Path, dataset: Dataset) -> Results:
@@ -57,7 +114,9 @@ def read_results(path: str | Path, dataset: Dataset) -> Results:
         x, y, width, height = map(float, item["bbox"])
         return image_of(item), labels.get(item["category_id"], -1), x, y, width, height, float(item["score"])
 
-    rows = _table(path, "detection", content, row, 7)
+    problems: list[Problem] = []
+    rows, _ = _table(path, "detection", content, row, 7, problems)
+    refuse_errors(problems[:1])
     if len(unknown := np.flatnonzero(rows[:, 1] < 0)):
         example = content[unknown[0]]["category_id"]
         logging.getLogger("fastdet").warning(
@@ -81,10 +140,15 @@ def results_json(results: Results, dataset: Dataset) -> str:
 
 
 def _read_json(path: Path) -> Any:
+    was_collecting = gc.isenabled()
+    gc.disable()  # it would walk the millions of new objects again and again
     try:
         return json.loads(path.read_bytes())
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{path} is not valid JSON: {error}") from error
+    finally:
+        if was_collecting:
+            gc.enable()
 
 
 def _is_annotation_file(content: Any) -> bool:
@@ -93,28 +157,25 @@ def _is_annotation_file(content: Any) -> bool:
     )
 
 
+def _json_files(folder: Path) -> dict[Path, str]:
+    """With the split that each is named for."""
+    return {path: split_of(path.relative_to(folder)) for path in map(Path, files_below(folder, {".json"}, 2))}
+
+
+def _annotation_files(paths: list[Path]) -> dict[Path, Any]:
+    # COCO's own folder also has captions and keypoints for each split.
+    paths = [path for path in paths if path.name.lower().startswith("instances")] or paths
+    return {path: content for path in paths if _is_annotation_file(content := _read_json(path))}
+
+
 def _choose_file(folder: Path, split: str | None) -> tuple[Path, Any]:
-    files = sorted(
-        path
-        for path in (*folder.glob("*"), *folder.glob("*/*"))
-        if path.suffix.lower() == ".json" and path.name[0] != "."
-    )
-
-    def named_for(name: str) -> list[Path]:
-        words = next((words for words in _SPLITS.values() if re.fullmatch(words, name, re.IGNORECASE)), re.escape(name))
-        pattern = re.compile(rf"(?<![a-z])({words})(?![a-z])", re.IGNORECASE)
-        return [path for path in files if pattern.search(str(path.relative_to(folder)))]
-
-    unsplit = sorted(set(files).difference(*map(named_for, _SPLITS)))
-    for candidates in (named_for(split),) if split else (named_for("val"), unsplit):
-        # COCO's own folder also has captions and keypoints for each split.
-        candidates = [path for path in candidates if path.name.lower().startswith("instances")] or candidates
-        found = [(path, content) for path in candidates if _is_annotation_file(content := _read_json(path))]
-        if len(found) == 1:
-            return found[0]
+    files = _json_files(folder)
+    named = [path for path in files if is_named_for(split or "val", path.relative_to(folder))]
+    for candidates in named, [path for path in files if files[path] == UNSPLIT and not split]:
+        if len(found := _annotation_files(candidates)) == 1:
+            return found.popitem()
         if found:
-            names = _listed(folder, (path for path, _ in found))
-            raise ValueError(f"{folder} has several annotation files, {names}; give one, or its split")
+            raise ValueError(f"{folder} has several annotation files, {_listed(folder, found)}; give one, or its split")
     present = f"It has {_listed(folder, files)}; give one, or its split" if files else "It has no JSON file"
     raise FileNotFoundError(f"{folder} has no COCO annotation file for the split {split or 'val'!r}. {present}")
 
@@ -134,7 +195,8 @@ def _image_folders(path: Path) -> list[Path]:
 def _in_order(path: Path, records: list[Any], kind: str) -> list[Record]:
     """By id, as pycocotools has them: that numbers the classes, and breaks ties between scores."""
     for position, record in enumerate(records):
-        if not isinstance(record, dict) or not isinstance(record.get("id"), int | float | str):
+        id_ = record.get("id") if isinstance(record, dict) else None
+        if not (isinstance(id_, int | str) or (isinstance(id_, float) and id_.is_integer())):
             raise ValueError(f"{path}: entry {position + 1} of its {kind} has no id")
     for id_, count in Counter(str(record["id"]) for record in records).most_common(1):
         if count > 1:
@@ -164,21 +226,24 @@ def _lookup(ids: Sequence[Id], key: str, among: str) -> Callable[[Record], int]:
 
 
 def _table(
-    path: Path, kind: str, items: list[Any], row: Callable[[Record], tuple[Any, ...]], width: int
-) -> NDArray[np.float64]:
-    def refusal(position: int, problem: str) -> ValueError:
-        item = items[position]
-        name = f"with id {item['id']!r}" if isinstance(item, dict) and "id" in item else f"number {position + 1}"
-        return ValueError(f"{path}: the {kind} {name} is unusable: {problem}")
-
-    rows: list[tuple[Any, ...]] = []
-    try:
-        rows.extend(map(row, items))
-    except KeyError as error:
-        raise refusal(len(rows), f"it has no {error}") from error
-    except (TypeError, ValueError, OverflowError) as error:
-        raise refusal(len(rows), f"{error}, in {json.dumps(items[len(rows)]):.200}") from error
-    table = np.array(rows, np.float64).reshape(-1, width)
-    if len(bad := np.flatnonzero(~np.isfinite(table).all(1))):
-        raise refusal(int(bad[0]), "it has a number that is not finite")
-    return table
+    path: Path,
+    kind: str,
+    items: list[Any],
+    row: Callable[[Record], tuple[Any, ...]],
+    width: int,
+    problems: list[Problem],
+) -> tuple[NDArray[np.float64], list[Record]]:
+    """Give the rows of the usable items, and those items."""
+    rows, usable = [], []
+    for number, item in enumerate(items, 1):
+        try:
+            if not math.isfinite(sum(values := row(item))):
+                raise ValueError("it has a number that is not finite")
+        except (KeyError, TypeError, ValueError, OverflowError) as error:
+            name = f"with id {item['id']!r}" if isinstance(item, dict) and "id" in item else f"number {number}"
+            cause = f"it has no {error}" if isinstance(error, KeyError) else f"{error}, in {json.dumps(item):.200}"
+            problems.append(Problem(path, None, f"the {kind} {name} is unusable: {cause}"))
+        else:
+            rows.append(values)
+            usable.append(item)
+    return np.array(rows, np.float64).reshape(-1, width), usable

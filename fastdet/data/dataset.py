@@ -1,15 +1,20 @@
 """Labelled images, in columns."""
 
 import dataclasses
-from pathlib import Path, PureWindowsPath
-from typing import NamedTuple
+import os
+from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fastdet.data.images import Pixels, read_image
+from fastdet.data.images import Pixels, read_image, upright_size
+from fastdet.data.problems import Problem
 
 Id = int | str  # as the labels have it
+RELATIVE = (1.0, 1.0)  # the declared size of an image whose boxes are in shares of it
 
 
 class Objects(NamedTuple):
@@ -28,6 +33,11 @@ class Results(NamedTuple):
     boxes: NDArray[np.float64]  # [D, 4] xywh
     scores: NDArray[np.float64]  # [D]
 
+    @staticmethod
+    def joined(parts: "list[Results]") -> "Results":
+        none = Results(np.empty(0, np.int64), np.empty(0, np.int64), np.empty((0, 4)), np.empty(0))
+        return Results._make(map(np.concatenate, zip(none, *parts, strict=True)))
+
 
 @dataclasses.dataclass(frozen=True)
 class Dataset:
@@ -39,26 +49,86 @@ class Dataset:
     sizes: NDArray[np.float64]  # [N, 2] width and height as the labels declare them; 0 if they do not
     image_folders: list[Path]  # where to look, in order
     objects: Objects
+    masks: list[Any]  # for each object its polygons or COCO run lengths, by the declared size; or nothing
+    origin: Callable[
+        [int], tuple[Path, int | None, str]
+    ]  # of an object as read: its file, its line, and what to call it
+
+    def find_images(self) -> list[Path | None]:
+        folders = [str(folder) for folder in self.image_folders if folder.is_dir()]
+
+        # An export may name another machine's folders. The name alone then finds an image, unless others share it.
+        sharers = Counter(os.path.basename(name.replace("\\", "/")) for name in set(self.file_names))
+
+        def find(file_name: str) -> Path | None:
+            written = file_name.replace("\\", "/")
+            names = [written, base] if sharers[base := os.path.basename(written)] == 1 else [written]
+            places = (os.path.join(folder, name) for name in names for folder in folders)
+            return next((Path(place) for place in places if os.path.isfile(place)), None)
+
+        return list(map(find, self.file_names))
 
     def image_paths(self) -> list[Path]:
         """Find every image, or say which are missing: a score on the others would mislead."""
-        folders = [folder for folder in self.image_folders if folder.is_dir()]
-
-        def find(file_name: str) -> Path | None:
-            written = PureWindowsPath(file_name)  # it takes either separator
-            places = (folder / name for name in (written.as_posix(), written.name) for folder in folders)
-            return next(filter(Path.is_file, places), None)
-
-        paths = list(map(find, self.file_names))
+        paths = self.find_images()
         if missing := [name for name, path in zip(self.file_names, paths, strict=True) if path is None]:
             raise FileNotFoundError(
                 f"{len(missing)} of the {len(paths)} images of {self.source} are missing, such as {missing[0]!r}; "
-                f"they belong in one of {', '.join(map(str, self.image_folders))}"
+                f"they belong in one of {', '.join(str(folder.absolute()) for folder in self.image_folders)}"
             )
         return list(filter(None, paths))
 
     def read_image(self, index: int, path: Path) -> Pixels:
-        """Turn it as the labels saw it: a tool that ignores the EXIF orientation declares the stored size."""
-        pixels, (width, height) = read_image(path), self.sizes[index]
-        is_turned = (width - height) * (pixels.shape[1] - pixels.shape[0]) < 0
-        return read_image(path, upright=False) if is_turned else pixels
+        return read_as_labelled(path, self.sizes[index])
+
+    def cleaned(self, problems: list[Problem]) -> "Dataset":
+        """Clip the boxes to their images, and report and leave out those without area."""
+        corner, sides = np.split(self.objects.boxes, 2, axis=1)
+        limits = np.where(self.sizes > 0, self.sizes, np.inf)[self.objects.image]
+        low, high = corner.clip(0, limits), (corner + sides).clip(0, limits)
+        has_area = (high - low).min(1) > 0
+        for index in np.flatnonzero(~has_area):
+            file, line, name = self.origin(int(index))
+            problems.append(
+                Problem(file, line, f"{name} has no area inside its image, and is left out", is_error=False)
+            )
+        clipped = self.objects._replace(boxes=np.hstack([low, high - low]))
+        return dataclasses.replace(self, objects=clipped)._with_objects(has_area)
+
+    def subset(self, images: NDArray[np.int64]) -> "Dataset":
+        places = np.full(len(self.image_ids), -1)
+        places[images := np.sort(images)] = range(len(images))
+        owners = places[self.objects.image]
+        return dataclasses.replace(
+            self,
+            image_ids=[self.image_ids[image] for image in images],
+            file_names=[self.file_names[image] for image in images],
+            sizes=self.sizes[images],
+            objects=self.objects._replace(image=owners),
+        )._with_objects(owners >= 0)
+
+    def in_pixels(self) -> "Dataset":
+        """COCO's metrics sort objects by their area, for which relative boxes need their images' sizes."""
+        if not len(self.sizes) or (self.sizes != RELATIVE).any():
+            return self
+        sizes = np.array(list(map(upright_size, self.image_paths())), np.float64)
+        scales = sizes[self.objects.image]
+        objects = self.objects._replace(
+            boxes=self.objects.boxes * np.tile(scales, 2), area=self.objects.area * scales.prod(1)
+        )
+        masks = [
+            mask and [(np.reshape(own, (-1, 2)) * scale).ravel().tolist() for own in mask]
+            for mask, scale in zip(self.masks, scales, strict=True)
+        ]
+        return dataclasses.replace(self, sizes=sizes, objects=objects, masks=masks)
+
+    def _with_objects(self, kept: NDArray[np.bool_]) -> "Dataset":
+        masks = [mask for mask, is_kept in zip(self.masks, kept.tolist(), strict=True) if is_kept]
+        return dataclasses.replace(self, objects=Objects._make(column[kept] for column in self.objects), masks=masks)
+
+
+def read_as_labelled(path: Path, declared: NDArray[np.float64]) -> Pixels:
+    """Turn an image as its labels saw it: a tool that ignores the EXIF orientation declares the stored size."""
+    pixels = read_image(path)
+    is_turned = (declared[0] - declared[1]) * (pixels.shape[1] - pixels.shape[0]) < 0
+    return read_image(path, upright=False) if is_turned else pixels

@@ -31,7 +31,24 @@ IMAGE_SUFFIXES = {
     ".pgm",
     ".ppm",
 }
-VIDEO_SUFFIXES = {".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".wmv", ".mpg", ".mpeg", ".mts"}
+VIDEO_SUFFIXES = {
+    ".mp4",
+    ".m4v",
+    ".mov",
+    ".avi",
+    ".mkv",
+    ".webm",
+    ".wmv",
+    ".mpg",
+    ".mpeg",
+    ".mts",
+    ".m2ts",
+    ".ts",
+    ".flv",
+    ".3gp",
+}
+
+RUNS, OUTPUT_MARK = "runs", ".fastdet-output"  # the commands' default folder, and a file in each that they fill
 
 Sources = str | Path | Sequence[str | Path]
 T = TypeVar("T")
@@ -55,7 +72,7 @@ class Frame(NamedTuple):
 
 
 def list_files(sources: Sources) -> list[File]:
-    """A folder gives its images and videos, with those of its subfolders, but no hidden ones."""
+    """A folder gives its images and videos, with those of its subfolders, but no hidden ones or earlier outputs."""
     listed = [sources] if isinstance(sources, str | Path) else sources
     paths = list(
         {os.path.abspath(path): path for source in listed for path in _expand(Path(source).expanduser())}.items()
@@ -76,15 +93,25 @@ def list_files(sources: Sources) -> list[File]:
 def _expand(source: Path) -> list[Path]:
     if source.is_file():
         return [source]
-    pattern = os.path.join(glob.escape(str(source)), "**") if source.is_dir() else str(source)
-    matches = (Path(match) for match in sorted(glob.glob(pattern, recursive=True)))
-    if found := [
-        path for path in matches if path.suffix.lower() in IMAGE_SUFFIXES | VIDEO_SUFFIXES and not path.is_dir()
-    ]:
+    matches = [source] if source.is_dir() else map(Path, sorted(glob.glob(str(source), recursive=True)))
+    seen: set[Path] = set()
+    paths = (path for match in matches for path in (_walk(match, seen) if match.is_dir() else [match]))
+    if found := [path for path in paths if path.suffix.lower() in IMAGE_SUFFIXES | VIDEO_SUFFIXES]:
         return found
     raise FileNotFoundError(
         f"{source} holds no images or videos" if source.is_dir() else f"no image or video matches {source}"
     )
+
+
+def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
+    if (real := folder.resolve()) in seen:  # through a link
+        return
+    seen.add(real)
+    for path in sorted(path for path in folder.iterdir() if not path.name.startswith(".")):
+        if not path.is_dir():
+            yield path
+        elif path.name != RUNS and not (path / OUTPUT_MARK).exists():
+            yield from _walk(path, seen)
 
 
 def frame_count(file: File) -> int:

@@ -3,22 +3,22 @@
 import functools
 import json
 import logging
-import re
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fastdet.data.coco import read_coco, read_results, results_json
+from fastdet.data.coco import read_results, results_json
 from fastdet.data.dataset import Dataset, Results
+from fastdet.data.reading import read_split
 from fastdet.data.sources import File, Frame
 from fastdet.engine.files import check_writable, replacing
 from fastdet.engine.predictor import MOST_DETECTIONS, Predictor
 from fastdet.engine.progress import tracked
 from fastdet.engine.scoring import Evaluation, score
 from fastdet.engine.weights import Weights
+from fastdet.models.detector import Description, class_key
 
 
 def evaluate(
@@ -37,7 +37,7 @@ def evaluate(
     Other options are `Predictor`'s.
 
     Args:
-        data: A COCO folder or annotation file.
+        data: A COCO, YOLO or Pascal VOC folder or file.
         results: A COCO results file to score, in place of running any weights.
         split: Which split of a folder to use; by default the validation split.
         max_detections: The most that count for each image and class.
@@ -50,7 +50,7 @@ def evaluate(
         raise ValueError(f"a results file is scored as it is, so {', '.join(options)} would have no effect")
     if not 1 <= max_detections <= MOST_DETECTIONS:
         raise ValueError(f"max_detections is {max_detections} but must be from 1 to {MOST_DETECTIONS}")
-    dataset = read_coco(data, split)
+    dataset = read_split(data, split)
     if not dataset.image_ids or not dataset.class_ids:
         raise ValueError(f"{dataset.source} lists no {'categories' if dataset.image_ids else 'images'}")
     names = ["metrics.json", "precision_recall.png", "confusion.png", *["results.json"] * (results is None)]
@@ -58,7 +58,9 @@ def evaluate(
     check_writable(paths, overwrite=overwrite, inputs=[dataset.source, *([Path(results)] if results else [])])
 
     found = (
-        read_results(str(results), dataset) if weights is None else _detect(dataset, weights, max_detections, options)
+        read_results(str(results), dataset)
+        if weights is None
+        else detect_all(dataset, weights, range(len(dataset.image_ids)), max_detections, options)
     )
     evaluation = score(dataset, found, max_detections)
     if paths:
@@ -66,22 +68,28 @@ def evaluate(
     return evaluation
 
 
-def _detect(dataset: Dataset, weights: Weights, limit: int, options: dict[str, Any]) -> Results:
+def detect_all(dataset: Dataset, weights: Weights, images: range, limit: int, options: dict[str, Any]) -> Results:
     paths = dataset.image_paths()
     predictor = Predictor(weights, max_detections=limit, **options)
     # The limit is for each class, so an image may need more.
     predictor.options["max_detections"] = min(10 * max(limit, 100), predictor.most_detections)
-    label_of = _match_classes(predictor.description.class_names, dataset)
+    label_of, log = _match_classes(predictor.description, dataset), logging.getLogger("fastdet")
+    if "score" not in options and (threshold := predictor.options["score_threshold"]) > 0.05:
+        log.warning(
+            "the weights keep only scores from %g, which lowers AP; it is usually measured from 0.01", threshold
+        )
 
     def read(index: int) -> Frame:
         return Frame(File(paths[index], ""), dataset.read_image(index, paths[index]))
 
     # Unclipped, as YOLOX scores them.
-    stream = predictor.detect((functools.partial(read, index) for index in range(len(paths))), clip=False)
-    parts = []
-    for index, (_, found) in enumerate(tracked(stream, len(paths), "Evaluating")):
+    stream = predictor.detect((functools.partial(read, index) for index in images), clip=False)
+    parts, resized = [], []
+    for index, (_, found) in zip(images, tracked(stream, len(images), "Evaluating"), strict=True):
         # The labels may be for a larger or smaller copy of the image.
         scale = dataset.sizes[index] / (found.width, found.height) if dataset.sizes[index].all() else 1
+        if np.any(scale != 1):
+            resized.append(paths[index])
         low, high = np.split(found.boxes.double().numpy(), 2, axis=1)
         labels = label_of[found.labels.numpy()]
         columns = (
@@ -90,23 +98,25 @@ def _detect(dataset: Dataset, weights: Weights, limit: int, options: dict[str, A
             np.hstack([low * scale, (high - low) * scale]).round(3),
             found.scores.double().numpy().round(6),
         )
-        parts.append([column[labels >= 0] for column in columns])
-    return Results._make(map(np.concatenate, zip(*parts, strict=True)))
+        parts.append(Results._make(column[labels >= 0] for column in columns))
+    if resized:
+        log.warning(
+            "%d images, such as %s, are not of the size that their labels declare; their boxes are taken to go by that",
+            len(resized),
+            resized[0],
+        )
+    return Results.joined(parts)
 
 
-def _match_classes(names: Sequence[str], dataset: Dataset) -> NDArray[np.int64]:
+def _match_classes(description: Description, dataset: Dataset) -> NDArray[np.int64]:
     """Give each of the weights' classes its label in the data, or -1."""
-
-    def key(name: str) -> str:
-        return re.sub(r"[\s_-]+", " ", name).strip().casefold()
-
-    used = np.unique(dataset.objects.label).tolist()
-    # Of classes with one name, such as Roboflow's dummy category and its first real one, that with objects counts.
-    labels = {key(dataset.class_names[label]): label for label in [*range(len(dataset.class_names)), *used]}
-    is_unnamed = list(names) == list(map(str, range(len(names))))
-    if list(names) == dataset.class_names or (is_unnamed and len(names) == len(dataset.class_names)):
+    names, used = description.class_names, np.unique(dataset.objects.label).tolist()
+    # Of classes with one name, that with objects counts.
+    labels = {class_key(dataset.class_names[label]): label for label in [*range(len(dataset.class_names)), *used]}
+    label_of = np.array([labels.get(class_key(name), -1) for name in names])
+    is_numbered_otherwise = description.is_unnamed and len(names) == len(dataset.class_names) and label_of.min() < 0
+    if list(names) == dataset.class_names or is_numbered_otherwise:
         return np.arange(len(names))
-    label_of = np.array([labels.get(key(name), -1) for name in names])
     if label_of.max() < 0:
         raise ValueError(
             f"the weights' classes ({', '.join(names):.200}) are none of those in {dataset.source} "

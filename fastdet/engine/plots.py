@@ -1,4 +1,4 @@
-"""An evaluation's pictures."""
+"""Charts of an evaluation, and of a training run."""
 
 from pathlib import Path
 
@@ -57,3 +57,20 @@ def plot_confusion(evaluation: Evaluation, path: Path) -> None:
     lowest = f", from a score of {evaluation.best_threshold.score:.2f}" if evaluation.best_threshold else ""
     axes.set(xlabel="Predicted", ylabel="True", title=f"Confusion at IoU 0.5{lowest}")
     axes.figure.savefig(path, dpi=130)  # type: ignore[union-attr]
+
+
+def plot_history(history: list[dict[str, float | None]], path: Path) -> None:
+    figure, names = (
+        Figure((12, 3.6), layout="constrained"),
+        list(dict.fromkeys(name for row in history for name in row)),
+    )
+    for axes, (title, prefix) in zip(
+        figure.subplots(1, 3), {"Losses": "loss/", "Validation": "AP", "Learning rate": "lr"}.items(), strict=True
+    ):
+        for name in (name for name in names if name.startswith(prefix)):
+            points = np.array([(row["epoch"], row[name]) for row in history if name in row], np.float64)
+            axes.plot(*points.T, marker=".", label=name.removeprefix("loss/"))
+        axes.set(title=title, xlabel="Epoch", ylim=0)
+        if len(axes.lines) > 1:
+            axes.legend(frameon=False)
+    figure.savefig(path, dpi=110)

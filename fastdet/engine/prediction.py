@@ -1,7 +1,7 @@
 """The `predict` command."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,16 +14,21 @@ from fastdet.engine.weights import Weights
 from fastdet.engine.writers import WRITERS
 
 
-def predict(
+def predict(source: Sources, weights: Weights, **options: Any) -> list[Prediction]:
+    """Give all of `predictions` at once."""
+    return list(predictions(source, weights, **options))
+
+
+def predictions(
     source: Sources,
     weights: Weights,
     *,
     out: str | Path | None = None,
     save: Sequence[str] = ("images", "json"),
     overwrite: bool = False,
-    score: float = 0.25,
+    score: float | None = None,
     **options: Any,
-) -> list[Prediction]:
+) -> Iterator[Prediction]:
     """Detect objects in images and videos.
 
     An unreadable file is named, and the rest go on. Other options are `Predictor`'s.
@@ -32,8 +37,8 @@ def predict(
         source: Images, folders, quoted globs or videos.
         out: The folder to save in; the command makes a new one in runs/.
         save: What to save: images (drawn pictures and videos), json, txt (YOLO labels).
-        overwrite: Replace what an earlier run left in the folder.
-        score: The lowest score to keep.
+        overwrite: Replace what an earlier run saved there, of these kinds.
+        score: The lowest score to keep; by default 0.25, or the weights' own if that is higher.
     """
     files, kinds = list_files(source), list(dict.fromkeys([save] if isinstance(save, str) else save))
     for kind in kinds:
@@ -44,7 +49,9 @@ def predict(
         overwrite=overwrite,
         inputs=(file.path for file in files),
     )
-    predictor, predictions = Predictor(weights, score=score, **options), []
+    predictor = Predictor(weights, score=score, **options)
+    if score is None:
+        predictor.options["score_threshold"] = max(predictor.options["score_threshold"], 0.25)
     with contextlib.ExitStack() as stack:
         writers = [
             stack.enter_context(writer(folder / names[0], predictor.description.class_names))
@@ -53,7 +60,6 @@ def predict(
         for frame, prediction in tracked(
             predictor.detect(frame_readers(files)), sum(map(frame_count, files)), "Predicting"
         ):
-            predictions.append(prediction)
             for write in writers:
                 write(frame, prediction)
-    return predictions
+            yield prediction

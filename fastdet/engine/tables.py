@@ -1,32 +1,74 @@
-"""An evaluation, for the terminal."""
+"""The commands' results, for the terminal."""
+
+import itertools
+import math
+from collections.abc import Iterable, Sequence
 
 from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
+from fastdet.engine.assigning import AssignedObject
+from fastdet.engine.checking import DataReport
 from fastdet.engine.scoring import Evaluation
 
+MOST_LISTED = 30
 
-def _figure(value: float | None) -> str:
-    return "-" if value is None else f"{value:.3f}"
+
+def _text(value: object) -> str:
+    """Users' names stay text: no control character reaches the terminal."""
+    text = "-" if value is None else f"{value:.3f}" if isinstance(value, float) else str(value)
+    return "".join(letter if letter.isprintable() else "?" for letter in text)
+
+
+def _print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    table = Table(
+        Column(headings[0], overflow="fold"), *(Column(name, justify="right") for name in headings[1:]), box=box.SIMPLE
+    )
+    for row in rows:
+        table.add_row(*map(_text, row))
+    Console(markup=False, emoji=False, highlight=False).print(table)
 
 
 def print_evaluation(evaluation: Evaluation) -> None:
-    console = Console(markup=False, emoji=False, highlight=False)  # class names stay text
-    classes = Table(
-        "class", *(Column(name, justify="right") for name in ("objects", "detections", "AP", "AP50")), box=box.SIMPLE
+    _print_table(
+        ["class", "objects", "detections", "AP", "AP50"], (own[:5] for own in evaluation.classes if own.objects)
     )
-    for own in evaluation.classes:
-        if own.objects:
-            name = "".join(letter if letter.isprintable() else "?" for letter in own.name)
-            classes.add_row(name, str(own.objects), str(own.detections), _figure(own.ap), _figure(own.ap50))
-    console.print(classes)
     for kind in "AP", "AR":
-        console.print(
-            "  ".join(f"{name} {_figure(value)}" for name, value in evaluation.metrics.items() if name.startswith(kind))
+        print(
+            *(f"{name} {_text(value)}" for name, value in evaluation.metrics.items() if name.startswith(kind)), sep="  "
         )
     if best := evaluation.best_threshold:
-        console.print(
-            f"Best score threshold {best.score:.3f}: F1 {best.f1:.3f}, "
-            f"precision {best.precision:.3f}, recall {best.recall:.3f}"
-        )
+        print("Best score threshold {:.3f}: F1 {:.3f}, precision {:.3f}, recall {:.3f}".format(*best))
+
+
+def print_report(report: DataReport) -> None:
+    _print_table(["split", "images", "boxes"], ((name, *counts.values()) for name, counts in report.splits.items()))
+    _print_table(["class", "boxes"], report.classes.items())
+    for problem in report.problems:
+        print(f"{'error' if problem.is_error else 'warning'}: {_text(problem)}")
+    print(f"{report.images} images, {report.boxes} boxes, {len(report.problems)} problems")
+
+
+def print_assignment(objects: list[AssignedObject]) -> None:
+    rows = []
+    for low, high in itertools.pairwise([0, 8, 16, 32, 96, math.inf]):
+        if own := [item for item in objects if low <= item.size < high]:
+            means = (
+                f"{sum(getattr(item, name) for item in own) / len(own):.1f}"
+                for name in ("candidates", "k", "positives")
+            )
+            rows.append(
+                [
+                    f"{low} to {high} px" if high < math.inf else f"{low} px and more",
+                    len(own),
+                    *means,
+                    sum(not item.positives for item in own),
+                ]
+            )
+    _print_table(["size", "objects", "candidates", "k", "positives", "got none"], rows)
+    if unserved := sorted((item for item in objects if not item.positives), key=lambda item: item.size):
+        listed = ((item.image, item.name, f"{item.size:g} px") for item in unserved[:MOST_LISTED])
+        _print_table(["got none, in", "class", "size"], listed)
+    if len(unserved) > MOST_LISTED:
+        print(f"objects.json has the other {len(unserved) - MOST_LISTED}.")

@@ -34,6 +34,10 @@ def load(weights: str | Path, *, model: str | None = None, names: Sequence[str] 
     path = _official_release(model or "yolox-s") if weights == "coco" else Path(weights).expanduser()
     if not path.is_file():
         raise FileNotFoundError(f"there is no weights file {path}; give a .safetensors or .pth file, or coco")
+    if path.suffix.lower() == ".onnx":
+        raise ValueError(
+            f"{path} is an export, which only predict and eval take; give the weights that it was made from"
+        )
     try:
         detector = _read_safetensors(path) if path.suffix.lower() == ".safetensors" else _read_official(path)
     except ValueError as error:
@@ -123,7 +127,7 @@ def _read_official(path: Path) -> Detector:
         with torch.serialization.safe_globals(stand_ins):  # type: ignore[arg-type]
             content: Any = torch.load(path, "cpu", weights_only=True)
     except pickle.UnpicklingError as error:
-        raise ValueError("it is not a checkpoint of plain tensors, and fastdet never runs pickled code") from error
+        raise ValueError("it is no checkpoint, or holds more than tensors; fastdet never runs pickled code") from error
     except (RuntimeError, EOFError, OSError, LookupError) as error:
         raise ValueError("it is truncated, or not a PyTorch checkpoint") from error
     state = content.get("model", content) if isinstance(content, dict) else None
@@ -140,6 +144,8 @@ def _read_official(path: Path) -> Detector:
 
 def _filled(detector: Detector, tensors: Mapping[str, Tensor]) -> Detector:
     _check_fit(detector, tensors)
+    if broken := [name for name, tensor in tensors.items() if not tensor.isfinite().all()]:
+        raise ValueError(f"{broken[0]} is not finite; the training that made it diverged")
     detector.load_state_dict(tensors)
     return detector
 
@@ -160,7 +166,7 @@ def _official_release(model: str) -> Path:
     with replacing(path) as draft:
         try:
             with urllib.request.urlopen(url, timeout=30) as response, draft.open("wb") as file:
-                mebibytes = response.length and -(-response.length // 2**20)
+                mebibytes = -(-int(response.headers.get("Content-Length", 0)) // 2**20) or None
                 file.writelines(tracked(iter(lambda: response.read(2**20), b""), mebibytes, f"Fetching {path.name}"))
             _read_official(draft)  # so that a broken download is never cached
         except (OSError, ValueError, http.client.HTTPException) as error:

@@ -3,7 +3,7 @@
 import colorsys
 import contextlib
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 import cv2
@@ -11,24 +11,21 @@ import torch
 
 from fastdet.data.images import Pixels
 from fastdet.data.sources import File, Frame
+from fastdet.engine.files import fresh_folder
 from fastdet.engine.predictor import Prediction
 
 Write = Callable[[Frame, Prediction], None]
 
 
-def draw(pixels: Pixels, prediction: Prediction) -> Pixels:
+def colour_of(label: int) -> list[float]:
+    return [255 * part for part in colorsys.hsv_to_rgb(label * 0.618 % 1, 0.6, 1)]  # neighbours get distant hues
+
+
+def draw(pixels: Pixels, boxes: torch.Tensor, labels: Iterable[int], texts: Iterable[str]) -> Pixels:
     picture, font = pixels.copy(), cv2.FONT_HERSHEY_SIMPLEX
     line = min(max(round(max(picture.shape[:2]) / 500), 1), 4)
-    found = zip(
-        prediction.boxes.round().int().tolist(),
-        prediction.scores.tolist(),
-        prediction.labels.tolist(),
-        prediction.names,
-        strict=True,
-    )
-    for (left, top, right, bottom), score, label, name in reversed(list(found)):  # the best on top
-        colour = [255 * part for part in colorsys.hsv_to_rgb(label * 0.618 % 1, 0.6, 1)]  # neighbours get distant hues
-        text, scale = f"{name} {score:.2f}", 0.25 + 0.15 * line
+    found, scale = zip(boxes.round().int().tolist(), map(colour_of, labels), texts, strict=True), 0.25 + 0.15 * line
+    for (left, top, right, bottom), colour, text in reversed(list(found)):  # the first on top
         (width, height), below = cv2.getTextSize(text, font, scale, 1)
         x, y = max(min(left, picture.shape[1] - width), 0), max(top, height + below)
         cv2.rectangle(picture, (left, top), (right, bottom), colour, line)
@@ -44,12 +41,16 @@ def _new_file(folder: Path, name: str) -> Path:
 
 @contextlib.contextmanager
 def pictures(folder: Path, _: Sequence[str]) -> Iterator[Write]:
+    fresh_folder(folder)
     video, playing = cv2.VideoWriter(), list[File]()
 
     def write(frame: Frame, prediction: Prediction) -> None:
         if frame.pixels is None:
             return
-        picture = draw(frame.pixels, prediction)
+        texts = (
+            f"{name} {score:.2f}" for name, score in zip(prediction.names, prediction.scores.tolist(), strict=True)
+        )
+        picture = draw(frame.pixels, prediction.boxes, prediction.labels.tolist(), texts)
         if frame.number is None:
             suffix = ".jpg" if max(picture.shape) <= 65500 else ".png"  # JPEG's limit
             _new_file(folder, frame.file.name + suffix).write_bytes(cv2.imencode(suffix, picture)[1].tobytes())
@@ -108,6 +109,7 @@ def yolo_text(folder: Path, class_names: Sequence[str]) -> Iterator[Write]:
             "".join(f"{label} {x:.6f} {y:.6f} {w:.6f} {h:.6f}\n" for label, (x, y, w, h) in rows)
         )
 
+    fresh_folder(folder)
     _new_file(folder.parent, "classes.txt").write_text(
         "".join(f"{' '.join(name.splitlines())}\n" for name in class_names), "utf-8"
     )

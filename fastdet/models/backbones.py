@@ -1,4 +1,7 @@
-"""Backbones: from BGR pixels of 0 to 255 to a list of feature maps, finest first. `channels` counts theirs."""
+"""Backbones: from BGR pixels of 0 to 255 to a list of feature maps, finest first.
+
+`channels` counts theirs, and `parts()` lists the five stages.
+"""
 
 from typing import Any
 
@@ -15,6 +18,9 @@ class _Darknet(nn.Module):
         super().__init__()
         self.stages, self.channels = nn.ModuleList(nn.Sequential(*layers) for layers in stages), channels
 
+    def parts(self) -> list[nn.Module]:
+        return list(self.stages)
+
     def forward(self, x: Tensor) -> list[Tensor]:
         return [x := stage(x) for stage in self.stages][-3:]
 
@@ -22,7 +28,7 @@ class _Darknet(nn.Module):
 class CspDarknet(_Darknet):
     def __init__(self, width: int, depth: int, style: Style) -> None:
         """`width` is the stem's channels, and `depth` the bottlenecks of the shortest stage."""
-        stages: list[list[nn.Module]] = [[Focus(), ConvBlock(12, width, 3, 1, 1, style.leaky)]]
+        stages: list[list[nn.Module]] = [[ConvBlock(Focus(width), style.leaky)]]
         for channels, blocks in (2 * width, depth), (4 * width, 3 * depth), (8 * width, 3 * depth):
             stages.append(
                 [
@@ -76,6 +82,9 @@ class ResNet(nn.Module):
         self.body, self.channels = body, list[int](body.feature_info.channels())
         for statistic, values in ("mean", (0.485, 0.456, 0.406)), ("std", (0.229, 0.224, 0.225)):
             self.register_buffer(statistic, 255 * torch.tensor(values).view(3, 1, 1))
+
+    def parts(self) -> list[nn.Module]:
+        return [nn.Sequential(self.body.conv1, self.body.bn1), *(getattr(self.body, f"layer{n}") for n in range(1, 5))]
 
     def forward(self, images: Tensor) -> list[Tensor]:
         features: list[Tensor] = self.body((images.flip(1) - self.mean) / self.std)

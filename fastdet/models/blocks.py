@@ -4,16 +4,16 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import max_pool2d
+from torch.nn.functional import conv2d, max_pool2d
 
 
 class ConvBlock(nn.Module):
     """A convolution, batch norm, and SiLU or LeakyReLU."""
 
-    def __init__(self, inputs: int, outputs: int, kernel: int, stride: int, groups: int, leaky: bool) -> None:
+    def __init__(self, conv: nn.Conv2d, leaky: bool) -> None:
         super().__init__()
-        self.conv = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, groups=groups, bias=False)
-        self.norm = nn.BatchNorm2d(outputs, eps=1e-3, momentum=0.03)
+        self.conv = conv
+        self.norm = nn.BatchNorm2d(conv.out_channels, eps=1e-3, momentum=0.03)
         self.activation = nn.LeakyReLU(0.1, inplace=True) if leaky else nn.SiLU(inplace=True)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -28,14 +28,15 @@ class Style(NamedTuple):
     leaky: bool = False
 
     def pointwise(self, inputs: int, outputs: int) -> ConvBlock:
-        return ConvBlock(inputs, outputs, 1, 1, 1, self.leaky)
+        return ConvBlock(nn.Conv2d(inputs, outputs, 1, bias=False), self.leaky)
 
     def spatial(self, inputs: int, outputs: int, stride: int = 1) -> nn.Module:
         if self.depthwise:
             return nn.Sequential(
-                ConvBlock(inputs, inputs, 3, stride, inputs, self.leaky), self.pointwise(inputs, outputs)
+                ConvBlock(nn.Conv2d(inputs, inputs, 3, stride, 1, groups=inputs, bias=False), self.leaky),
+                self.pointwise(inputs, outputs),
             )
-        return ConvBlock(inputs, outputs, 3, stride, 1, self.leaky)
+        return ConvBlock(nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False), self.leaky)
 
 
 class Bottleneck(nn.Module):
@@ -79,9 +80,15 @@ class PyramidPool(nn.Module):
         return y
 
 
-class Focus(nn.Module):
-    """Turns each 2 x 2 pixels into channels, column by column, and leaves them channels-last."""
+class Focus(nn.Conv2d):
+    """A 3 x 3 convolution over each 2 x 2 pixels as channels. It runs as one of 6 x 6, which spares a slow copy."""
+
+    def __init__(self, outputs: int) -> None:
+        super().__init__(12, outputs, 3, bias=False)
+
+    def weight_on_pixels(self) -> Tensor:
+        weight: Tensor = self.weight.unflatten(1, (2, 2, 3))  # [O, column, row, colour, y, x]
+        return weight.permute(0, 3, 4, 2, 5, 1).reshape(-1, 3, 6, 6)
 
     def forward(self, images: Tensor) -> Tensor:
-        cells: Tensor = images.unflatten(3, (-1, 2)).unflatten(2, (-1, 2))  # [B, 3, H, 2, W, 2]
-        return cells.permute(0, 2, 4, 5, 3, 1).flatten(3).permute(0, 3, 1, 2)
+        return conv2d(images, self.weight_on_pixels(), stride=2, padding=2)

@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import re
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -33,10 +34,23 @@ class Description:
     score_threshold: float
     iou_threshold: float
 
+    @property
+    def is_unnamed(self) -> bool:
+        return self.class_names == tuple(map(str, range(len(self.class_names))))
+
 
 class Targets(NamedTuple):
     boxes: PerImage  # [B, G, 4] xyxy in the images' pixels, or a list of [Gi, 4]
     labels: PerImage  # [B, G], where a negative label pads; or a list of [Gi]
+
+
+class Explanation(NamedTuple):
+    """How one image's objects are assigned."""
+
+    anchors: Tensor  # [A, 3]
+    candidates: Tensor  # [G, A] bool
+    k: Tensor  # [G], how many anchors each asks for
+    gt_index: Tensor  # [A]
 
 
 class Detector(nn.Module, abc.ABC):
@@ -44,6 +58,7 @@ class Detector(nn.Module, abc.ABC):
 
     description: Description
     output_names: tuple[str, ...]
+    is_final_phase = False  # training sets this for its last epochs
 
     @abc.abstractmethod
     def loss(self, images: Tensor, targets: Targets) -> dict[str, Tensor]:
@@ -52,6 +67,14 @@ class Detector(nn.Module, abc.ABC):
     @abc.abstractmethod
     def detect(self, outputs: tuple[Tensor, ...], size: tuple[int, int], **options: Any) -> Detections:
         """Turn the raw outputs for images of that size into detections, without using any weights."""
+
+    @abc.abstractmethod
+    def explain(self, image: Tensor, targets: Targets) -> Explanation:
+        """Show what `loss` would assign, for a batch of one image without padding."""
+
+    @abc.abstractmethod
+    def freeze(self, stages: int) -> None:
+        """Keep the backbone's first stages as they are, statistics included, until the next `train()`."""
 
     def predict(self, images: Tensor, **options: Any) -> Detections:
         """Detect, in the images' pixels. The options are `fastdet.postprocess`'s, by default the model's own."""
@@ -68,6 +91,11 @@ class Detector(nn.Module, abc.ABC):
         if below or right:
             images = pad(images, (0, right, 0, below), value=self.description.preprocessing.fill)
         return images.to(next(self.parameters()).dtype)
+
+
+def class_key(name: str) -> str:
+    """What two spellings of a class's name share."""
+    return re.sub(r"[\s_-]+", " ", name).strip().casefold()
 
 
 def padded_size(size: tuple[int, int]) -> tuple[int, int]:

@@ -23,6 +23,7 @@ COCO_CLASSES = (
     "toothbrush",
 )  # fmt: skip
 
+_STEM = "backbone.stages.0.0."
 _BY_STEM_WIDTH = {16: "yolox-nano", 24: "yolox-tiny", 32: "yolox-s", 48: "yolox-m", 64: "yolox-l", 80: "yolox-x"}
 _NECK = {
     **{"lateral_conv0": "reduce5", "C3_p4": "merge4", "reduce_conv1": "reduce4", "C3_p3": "out3"},
@@ -39,7 +40,7 @@ _HEAD = {
 }
 # Applied in order.
 _RENAMES = [
-    (r"^backbone\.backbone\.stem\.conv\.", "backbone.stages.0.1."),
+    (r"^backbone\.backbone\.stem\.conv\.", _STEM),
     (r"^backbone\.backbone\.stem\.", "backbone.stages.0."),
     *((rf"^backbone\.backbone\.dark{stage + 1}\.", f"backbone.stages.{stage}.") for stage in range(1, 5)),
     *((rf"^backbone\.{theirs}\.", f"neck.{ours}.") for theirs, ours in _NECK.items()),
@@ -65,10 +66,10 @@ def convert(state: Mapping[str, Tensor]) -> tuple[str, int, dict[str, Tensor]]:
         for pattern, replacement in _RENAMES:
             key = re.sub(pattern, replacement, key)
         tensors[key] = tensor
-    stem, classes = tensors.get("backbone.stages.0.1.conv.weight"), tensors.get("head.levels.0.cls.bias")
+    stem, classes = tensors.get(f"{_STEM}conv.weight"), tensors.get("head.levels.0.cls.bias")
     if stem is None or classes is None:
         raise ValueError("its tensors are not those of Megvii's YOLOX")
-    name = "yolox-darknet53" if "backbone.stages.0.0.conv.weight" in tensors else _BY_STEM_WIDTH.get(len(stem))
+    name = "yolox-darknet53" if stem.shape[1:2] == (3,) else _BY_STEM_WIDTH.get(len(stem))
     if name is None:
         raise ValueError(f"it is a YOLOX of width {len(stem) / 64}, which is none of the published variants")
     return name, len(classes), tensors
@@ -76,13 +77,8 @@ def convert(state: Mapping[str, Tensor]) -> tuple[str, int, dict[str, Tensor]]:
 
 def looks_normalised(tensors: Mapping[str, Tensor]) -> bool:
     """Tell from the first batch norm whether training saw pixels near 1, as before YOLOX 0.1.1, and not up to 255."""
-    stem = next(
-        key.removesuffix("conv.weight")
-        for key in sorted(tensors)
-        if key.startswith("backbone.stages.0") and key.endswith("conv.weight")
-    )
     variance, gain = (
-        tensors[f"{stem}norm.running_var"].float(),
-        tensors[f"{stem}conv.weight"].float().square().sum((1, 2, 3)),
+        tensors[f"{_STEM}norm.running_var"].float(),
+        tensors[f"{_STEM}conv.weight"].float().square().sum((1, 2, 3)),
     )
     return bool((variance != 1).any() and (variance / gain).nanmedian() < 20)

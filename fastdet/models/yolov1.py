@@ -9,7 +9,7 @@ from fastdet.losses.yolov1 import decode_yolov1, yolov1_loss
 from fastdet.models.backbones import ResNet
 from fastdet.models.blocks import Style
 from fastdet.models.dense import DenseDetector
-from fastdet.models.detector import STRIDE, Targets, padded_size
+from fastdet.models.detector import STRIDE, Explanation, Targets, padded_size
 from fastdet.models.heads import DecoupledHead
 from fastdet.models.necks import PooledTop
 from fastdet.ops.postprocess import postprocess
@@ -29,6 +29,17 @@ class YoloV1(DenseDetector):
         reg, cls, obj = self(images)
         loss = yolov1_loss(reg, cls, obj, padded_size((images.shape[2], images.shape[3])), *targets, stride=STRIDE)
         return {"box": loss.box, "obj": loss.obj, "cls": loss.cls}
+
+    def explain(self, image: Tensor, targets: Targets) -> Explanation:
+        (reg, cls, obj), boxes = self(image), targets.boxes[0]
+        anchors, size = self.anchors(image.shape, reg), padded_size((image.shape[2], image.shape[3]))
+        candidates = ((boxes[:, None, :2] + boxes[:, None, 2:]) / 2 // STRIDE == anchors[:, :2] // STRIDE).all(-1)
+        return Explanation(
+            anchors,
+            candidates,
+            candidates.sum(1),
+            yolov1_loss(reg, cls, obj, size, *targets, stride=STRIDE).gt_index[0],
+        )
 
     def detect(self, outputs: tuple[Tensor, ...], size: tuple[int, int], **options: Any) -> Detections:
         reg, cls, obj = outputs

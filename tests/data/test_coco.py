@@ -60,6 +60,13 @@ def test_another_split_is_never_guessed(tmp_path, files, message):
         read_coco(tmp_path)
 
 
+def test_a_shared_name_does_not_find_an_image(tmp_path):
+    write(tmp_path / "0.png", "")
+    images = [{"id": id_, "file_name": f"camera{id_}/0.png"} for id_ in (1, 2)]
+    with pytest.raises(FileNotFoundError, match="2 of the 2 images"):
+        read_coco(write(tmp_path / "a.json", labels(images=images))).image_paths()
+
+
 def test_real_exports(real_data):
     assert len(read_coco(real_data("exports/roboflow_coco")).image_paths()) == 2
     with pytest.raises(FileNotFoundError, match=r"images of .*result.json are missing, such as"):

@@ -17,6 +17,8 @@ GREY = RGB[..., 0]
         (np.dstack([RGB, GREY]), ".png", RGB[..., ::-1]),
         (GREY.astype(np.uint16) * 257, ".png", np.dstack([GREY] * 3)),
         (GREY.astype(np.uint16) * 257, ".tif", np.dstack([GREY] * 3)),
+        ((GREY * (4095 / 255)).astype(np.uint16), ".png", np.dstack([GREY] * 3)),
+        ((GREY / 255).astype(np.float32), ".tif", np.dstack([GREY] * 3)),
     ],
 )
 def test_grey_rgba_and_16_bits_become_bgr(tmp_path, stored, suffix, expected):

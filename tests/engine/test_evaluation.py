@@ -107,5 +107,10 @@ def test_classes_go_by_name_and_boxes_follow_the_declared_size(tmp_path, real_da
     evaluation = engine.evaluate(write(tmp_path / "a.json", content), nano)
     assert [own.ap for own in evaluation.classes] == [None, 0, pytest.approx(1)]
     assert "no class named yeti" in caplog.text
+    assert "not of the size that their labels declare" in caplog.text
+    content["categories"] = [{"id": id_, "name": str((id_ - 2) % 80)} for id_ in range(80)]  # digits, out of order
+    assert engine.evaluate(write(tmp_path / "a.json", content), nano, names=list(map(str, range(80)))).classes[
+        2
+    ].ap == pytest.approx(1)
     with pytest.raises(ValueError, match="are none of those in"):
         engine.evaluate(real_data("nuclei"), nano)

@@ -93,9 +93,21 @@ def test_nothing_is_written_over(tmp_path, nano, photos):
     shutil.copy(photos[0], tmp_path / "images")
     with pytest.raises(FileExistsError, match="could replace the input"):
         engine.predict(tmp_path / "images", nano, out=tmp_path, overwrite=True)
-    with pytest.raises(FileExistsError, match="images exists; choose another --out, or pass --overwrite"):
-        engine.predict(photos[0], nano, out=tmp_path)
+    with pytest.raises(FileExistsError, match="images exists, and is not from an earlier run"):
+        engine.predict(photos[0], nano, out=tmp_path, overwrite=True)
     assert (tmp_path / "images" / photos[0].name).read_bytes() == photos[0].read_bytes()
+
+
+def test_a_run_reads_no_earlier_output_and_replaces_it_whole(tmp_path, nano, photos):
+    for path in photos[:2]:
+        shutil.copy(path, tmp_path)
+    (tmp_path / "latest").symlink_to(".")
+    engine.predict(tmp_path, nano, out=tmp_path / "out", size=64)
+    with pytest.raises(FileExistsError, match="pass --overwrite"):
+        engine.predict(tmp_path, nano, out=tmp_path / "out")
+    assert len(engine.predict(tmp_path, nano, size=64)) == 2
+    engine.predict(photos[2], nano, out=tmp_path / "out", size=64, overwrite=True)
+    assert [path.name for path in tmp_path.glob("out/images/*.jpg")] == [photos[2].name]
 
 
 def test_tiles_find_a_small_object_once(nano, real_data):

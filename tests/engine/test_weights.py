@@ -86,6 +86,13 @@ def test_weights_for_normalised_pixels_are_pointed_out(tmp_path, nano_weights, c
     assert "old.pth looks trained on normalised RGB" in caplog.text
 
 
+def test_diverged_weights_are_refused(tmp_path):
+    (detector := models.build("yolox-nano")).head.levels[0].reg.bias.data[0] = torch.nan
+    engine.save(detector, tmp_path / "a.safetensors")
+    with pytest.raises(ValueError, match=r"head.levels.0.reg.bias is not finite"):
+        engine.load(tmp_path / "a.safetensors")
+
+
 def test_pickled_code_is_never_run(tmp_path):
     class Payload:
         def __reduce__(self):

@@ -53,7 +53,7 @@ def test_yoloxs_loss_is_the_originals(require, nano_weights):
     peer(require, "yolox")
     ours, theirs = engine.load(nano_weights).train(), yolox_models.build("nano").train()
     theirs.load_state_dict(torch.load(nano_weights)["model"])
-    ours.use_l1 = theirs.head.use_l1 = True
+    ours.is_final_phase = theirs.head.use_l1 = True
     images, rows = pixels(2, 3, 128, 160), torch.tensor([[[3.0, 60, 50, 70, 41]], [[17, 91, 70, 50, 90]]])
     corners = torch.cat([rows[..., 1:3] - rows[..., 3:] / 2, rows[..., 1:3] + rows[..., 3:] / 2], -1)
     losses, expected = ours.loss(images, models.Targets(corners, rows[..., 0])), theirs(images.float(), rows)
@@ -120,12 +120,12 @@ def test_the_resnet_sees_what_it_was_pretrained_on(require):
 
 # A stored file names its tensors. Changing any needs a new format version, and a migration.
 LAYOUTS = {
-    "yolox-nano": "3b74678888b1",
-    "yolox-tiny": "42f284e964c1",
-    "yolox-s": "e332fed9ccca",
-    "yolox-m": "c142b3bc30a5",
-    "yolox-l": "25e5cd861691",
-    "yolox-x": "672faf112fff",
+    "yolox-nano": "8971e8ca49c5",
+    "yolox-tiny": "d62575fbf633",
+    "yolox-s": "54a65908f2a5",
+    "yolox-m": "04a5a953e9d8",
+    "yolox-l": "436f2df201ae",
+    "yolox-x": "47c3aea46b30",
     "yolox-darknet53": "634c16f3dbb7",
     "yolov1-r18": "410a5ed17e0f",
     "yolov1-r34": "085473ceefd4",

@@ -200,8 +200,13 @@ def test_one_image_without_objects_may_pass_an_empty_tensor(backend, name):
     assert assigners.run(name, scene, backend).gt_index.tolist() == [-1] * 21
 
 
-@each_assigner
-@pytest.mark.parametrize("label", [3, 2**40, 0.5, math.inf, math.nan])
+@pytest.mark.parametrize(  # few, since each failed launch uses up some of ThreadSanitizer's 8,128 threads
+    ("name", "label"),
+    [
+        *zip(assigners.NAMES, [2**40, 3, 3, 3, 0.5], strict=True),
+        *(("simota_assign", label) for label in (3, 0.5, math.inf, math.nan)),
+    ],
+)
 def test_a_bad_label_is_named(backend, capfd, name, label):
     if backend.device == "cuda":
         pytest.skip("a device-side assert ends the process; see test_gpu.py")

@@ -1,0 +1,107 @@
+"""fastdet's training beside YOLOX's own pipeline."""
+
+import functools
+import itertools
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from fastdet import models
+from fastdet.data.batches import Sources, make_batch
+from fastdet.data.reading import read_split
+from fastdet.engine.learner import Learner, fastest_precision
+from fastdet.engine.recipe import choose_recipe
+from tests.peers import yolox_training
+from tests.peers.frameworks import peer
+
+SAMPLES = 64
+
+
+def published(device="cpu", **given):
+    defaults = {"size": 640, "precision": fastest_precision(torch.device(device)), "multi_scale": (1, 1)}
+    return choose_recipe(given, defaults, images=118_000, val_images=5000, is_fine_tuning=False, ranks=1)
+
+
+def our_batches(dataset, batch, cache):
+    sources, recipe = Sources(dataset, (640, 640), cache=cache), published(batch=batch)
+    requests = (request for epoch in itertools.count() for request in recipe.requests(epoch % 200, sources.count, 0, 1))
+    return (make_batch(sources.__getitem__, sources.count, 114, request) for request in requests)
+
+
+@pytest.mark.parametrize("contender", ["fastdet", "YOLOX"])
+@pytest.mark.parametrize("cache", [False, True])
+def test_mosaic_and_mixup(race, require, real_data, pytestconfig, cache, contender):
+    peer(require, "cv2").setNumThreads(pytestconfig.getoption("threads"))
+    peer(require, "yolox")
+    dataset = read_split(real_data("coco_photos")).cleaned([])
+    if contender == "fastdet":
+        boxes = (int((batch.labels >= 0).sum()) for batch in our_batches(dataset, 1, cache))
+    else:
+        theirs = yolox_training.samples(dataset, 640, cache=cache, mosaic_scale=(0.1, 2))
+        boxes = (int(theirs[index % len(theirs)][1].any(1).sum()) for index in itertools.count())
+
+    def run():
+        return sum(itertools.islice(boxes, SAMPLES))
+
+    assert 9 < (run() + run()) / (2 * SAMPLES) < 18  # they are random, so compare how many boxes they hold
+    race(
+        f"{SAMPLES} samples of 640 px with Mosaic and MixUp",
+        "from memory" if cache else "from JPEG",
+        contender,
+        run,
+        target=4 if cache else 2,
+    )
+
+
+@pytest.mark.parametrize("contender", ["fastdet", "YOLOX"])
+def test_training_step_of_yolox_s(race, require, real_data, device, contender):
+    """On batches that are ready, in pinned memory. Images a second are 32 over this time."""
+    if device == "cpu":
+        pytest.skip("test_an_epoch is for the CPU")
+    peer(require, "yolox")
+    dataset = read_split(real_data("coco_photos")).cleaned([])
+    if contender == "fastdet":
+        batch, recipe = next(our_batches(dataset, 32, True)), published(device, batch=32)
+        batch = batch._make(field.pin_memory() for field in batch)
+        run = functools.partial(
+            Learner(models.build("yolox-s"), recipe, torch.device(device)).step, [batch], recipe.lr / 100, 1
+        )
+    else:
+        samples = yolox_training.samples(dataset, 640, cache=True, mosaic_scale=(0.1, 2))
+        batch = torch.utils.data.default_collate([samples[index % len(samples)][:2] for index in range(32)])
+        run = functools.partial(yolox_training.stepper("s", 80, 32, device), *(field.pin_memory() for field in batch))
+    with torch.backends.cudnn.flags(enabled=True, benchmark=True):
+        run()
+        race("A step of YOLOX-s", "32 images of 640 px", contender, run, device=device, target=2)
+
+
+THEIR_EPOCHS = """
+import sys, time, torch
+from fastdet.data.reading import read_for_training
+from tests.peers import yolox_training
+dataset = read_for_training(sys.argv[1])[0]
+samples = yolox_training.samples(dataset, 416, cache=False, mosaic_prob=0.5, enable_mixup=False)
+step = yolox_training.stepper("nano", 3, 8, "cpu")
+loader = torch.utils.data.DataLoader(samples, 8, shuffle=True, num_workers=int(sys.argv[3]), persistent_workers=True)
+for _ in range(2):
+    start = time.perf_counter()
+    for images, targets, *_ in loader:
+        step(images, targets)
+print(time.perf_counter() - start)
+"""
+OUR_EPOCHS = """
+import sys, fastdet
+print(fastdet.engine.train(sys.argv[1], weights=sys.argv[4], out=sys.argv[2], epochs=3, batch=8).history[1]["seconds"])
+"""
+
+
+@pytest.mark.parametrize("contender", ["fastdet", "YOLOX"])
+def test_an_epoch(note_time, require, real_data, nano_weights, pytestconfig, tmp_path, contender):
+    """The second of a run, each in a process of its own, since training tunes the allocator."""
+    peer(require, "yolox")
+    threads = pytestconfig.getoption("threads")
+    code = f"import torch; torch.set_num_threads({threads})" + (OUR_EPOCHS if contender == "fastdet" else THEIR_EPOCHS)
+    output = subprocess.check_output([sys.executable, "-c", code, real_data("bccd"), tmp_path, "1", nano_weights])
+    note_time("An epoch of YOLOX-Nano", "BCCD, 416 px, batch 8", contender, float(output), target=2)

@@ -1,0 +1,182 @@
+"""Training samples. Every change of geometry is one matrix, so each image is warped once, straight to its place."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import cv2
+import numpy as np
+from numpy.random import Generator
+from numpy.typing import NDArray
+
+from fastdet.data.images import Pixels
+
+Matrix = NDArray[np.float64]  # [3, 3], between coordinates in which a pixel's corner is whole
+Rows = NDArray[np.float64]  # [G, 5]: xyxy, label
+Source = tuple[Pixels, Rows]
+
+SMALLEST_SIDE = 1  # of a box that is kept, in pixels
+
+
+class Augmentation(NamedTuple):
+    """See Recipe, whose fields these are."""
+
+    mosaic: float
+    mixup: float
+    scale: tuple[float, float]
+    degrees: float
+    shear: float
+    translate: float
+    hsv: float
+    flip: float
+    ssd: bool
+
+
+def render(
+    canvas: Pixels, fill: int, first: Source, another: Callable[[], Source], settings: Augmentation, random: Generator
+) -> Rows:
+    """Paint a sample of `first`, and give its boxes. `another()` reads an image at random."""
+    canvas[:] = fill
+    height, width = canvas.shape[:2]
+    mirror = _matrix(-1, 1, width, 0) if random.random() < settings.flip else np.eye(3)
+    if settings.ssd:
+        rows = _expand_and_crop(canvas, fill, first, mirror, random)
+    elif random.random() < settings.mosaic:
+        rows = _mosaic(canvas, fill, first, another, mirror @ _affine(width, height, settings, random), random)
+        if random.random() < settings.mixup:
+            rows = np.vstack([rows, _mix_up(canvas, fill, another(), random)])
+    else:
+        rows = _paste(canvas, fill, first, mirror @ _fit(first[0], canvas))
+    if random.random() < settings.hsv:
+        (_distort if settings.ssd else _shift_hsv)(canvas, random)
+    return rows.compress((rows[:, 2:4] - rows[:, :2]).min(1) >= SMALLEST_SIDE, axis=0)
+
+
+def _matrix(scale_x: float, scale_y: float, x: float = 0, y: float = 0) -> Matrix:
+    return np.array([[scale_x, 0, x], [0, scale_y, y], [0, 0, 1]], np.float64)
+
+
+def _fit(pixels: Pixels, canvas: Pixels) -> Matrix:
+    scale = min(canvas.shape[0] / pixels.shape[0], canvas.shape[1] / pixels.shape[1])
+    return _matrix(scale, scale)
+
+
+def _moved(boxes: NDArray[np.float64], matrix: Matrix, canvas: Pixels) -> NDArray[np.float64]:
+    """The hulls of the moved boxes, cut to the canvas."""
+    corners = boxes[:, [0, 1, 2, 3, 0, 3, 2, 1]].reshape(-1, 4, 2) @ matrix[:2, :2].T + matrix[:2, 2]
+    hulls: NDArray[np.float64] = np.hstack([corners.min(1), corners.max(1)]).clip(0, canvas.shape[1::-1] * 2)
+    return hulls
+
+
+def _paste(
+    canvas: Pixels,
+    fill: int,
+    source: Source,
+    matrix: Matrix,
+    window: NDArray[np.float64] | None = None,
+    weight: float = 1,
+) -> Rows:
+    """Warp the image, or its part in `window` (xyxy), over only that part of the canvas which it covers.
+
+    It adds the difference from the fill. That blends the seams, and OpenCV's transparent border takes twice as long.
+    """
+    pixels, rows = source
+    whole = np.array([0, 0, *pixels.shape[1::-1]])
+    x1, y1, x2, y2 = part = whole if window is None else window.round().astype(int).clip(0, np.tile(whole[2:], 2))
+    (hull,) = _moved(part[None].astype(np.float64), matrix, canvas)
+    left, top, right, bottom = *map(math.floor, hull[:2]), *map(math.ceil, hull[2:])
+    if x1 >= x2 or y1 >= y2 or left >= right or top >= bottom:
+        return rows[:0]
+    between_centres = _matrix(1, 1, -left - 0.5, -top - 0.5) @ matrix @ _matrix(1, 1, x1 + 0.5, y1 + 0.5)
+    target = canvas[top:bottom, left:right]
+    warped = cv2.warpAffine(pixels[y1:y2, x1:x2], between_centres[:2], target.shape[1::-1], borderValue=(fill,) * 3)
+    cv2.addWeighted(target, 1, warped, weight, -weight * fill, target)
+    boxes = rows[:, :4].clip((x1, y1, x1, y1), (x2, y2, x2, y2))
+    shown = (boxes[:, 2:] > boxes[:, :2]).all(1)  # rotation would give an empty box an area
+    return np.hstack([_moved(boxes[shown], matrix, canvas), rows[shown, 4:]])
+
+
+def _affine(width: int, height: int, settings: Augmentation, random: Generator) -> Matrix:
+    """YOLOX's: about the top left corner of a mosaic twice the size of the canvas."""
+    angle, shear_x, shear_y, x, y = random.uniform(-1, 1, 5)
+    angle, scale = math.radians(angle * settings.degrees), random.uniform(*settings.scale)
+    rotation = scale * np.array([[math.cos(angle), math.sin(angle)], [-math.sin(angle), math.cos(angle)]])
+    shear_x, shear_y = (math.tan(math.radians(share * settings.shear)) for share in (shear_x, shear_y))
+    matrix = _matrix(1, 1, x * settings.translate * width, y * settings.translate * height)
+    matrix[:2, :2] = np.array([[1, shear_y], [shear_x, 1]]) @ rotation
+    return matrix
+
+
+def _mosaic(
+    canvas: Pixels, fill: int, first: Source, another: Callable[[], Source], matrix: Matrix, random: Generator
+) -> Rows:
+    size = np.array(canvas.shape[1::-1], np.float64)
+    meeting, found = random.uniform(0.5, 1.5, 2) * size, [first[1][:0]]
+    for place, side in enumerate(np.array([[-1, -1], [0, -1], [-1, 0], [0, 0]])):
+        quarter = np.hstack([meeting + side * size, meeting + (side + 1) * size]).clip(0, np.tile(2 * size, 2))
+        left, top, right, bottom = _moved(quarter[None], matrix, canvas)[0]
+        if left >= right or top >= bottom:
+            continue  # out of sight, so never decoded
+        source = another() if place else first
+        placing = _fit(source[0], canvas)
+        placing[:2, 2] = corner = meeting + side * placing[0, 0] * source[0].shape[1::-1]
+        found.append(
+            _paste(canvas, fill, source, matrix @ placing, np.hstack([-corner, 2 * size - corner]) / placing[0, 0])
+        )
+    return np.vstack(found)
+
+
+def _mix_up(canvas: Pixels, fill: int, source: Source, random: Generator) -> Rows:
+    """Blend in an image at 0.5 to 1.5 times its size, cropped at random."""
+    (height, width), jitter = canvas.shape[:2], random.uniform(0.5, 1.5)
+    x, y = -random.random(2) * max(jitter - 1, 0) * (width, height)
+    matrix = _matrix(jitter, jitter, x, y) if random.random() < 0.5 else _matrix(-jitter, jitter, x + jitter * width, y)
+    cv2.convertScaleAbs(canvas, canvas, 0.5, fill / 2)
+    return _paste(canvas, fill, source, matrix @ _fit(source[0], canvas), weight=0.5)
+
+
+def _expand_and_crop(canvas: Pixels, fill: int, source: Source, mirror: Matrix, random: Generator) -> Rows:
+    """SSD's: zoom out up to four times, then crop so that some box overlaps enough. Those centred in it stay."""
+    pixels, rows = source
+    size = np.array(pixels.shape[1::-1], np.float64)
+    extent = size * (random.uniform(1, 4) if random.random() < 0.5 else 1)
+    origin, least_iou = (size - extent) * random.random(2), random.choice([np.nan, 0, 0.1, 0.3, 0.5, 0.7, 0.9])
+    # Fifty tries at once.
+    sides = random.uniform(0.3, 1, (50, 1, 2)) * extent
+    low = origin + random.random((50, 1, 2)) * (extent - sides)
+    centres, areas = (rows[:, :2] + rows[:, 2:4]) / 2, (rows[:, 2:4] - rows[:, :2]).prod(1)
+    inside = np.minimum(centres - low, low + sides - centres).min(2) > 0
+    shared = (np.minimum(rows[:, 2:4], low + sides) - np.maximum(rows[:, :2], low)).clip(0).prod(2)
+    fits = (inside & (shared / (areas + sides.prod(2) - shared) >= least_iou)).any(1) & (
+        sides.max((1, 2)) < 2 * sides.min((1, 2))
+    )
+    if fits.any():
+        origin, extent, rows = low[fits.argmax(), 0], sides[fits.argmax(), 0], rows[inside[fits.argmax()]]
+    scale = (canvas.shape[1::-1] / extent).min()
+    return _paste(
+        canvas,
+        fill,
+        (pixels, rows),
+        mirror @ _matrix(scale, scale, *(-origin * scale)),
+        np.hstack([origin, origin + extent]),
+    )
+
+
+def _in_hsv(canvas: Pixels, hue: float, change: Callable[[Pixels, float], object]) -> None:
+    """OpenCV wraps a hue past 180, but a byte cannot go below 0. Read as RGB, the hues run the other way."""
+    there, back = (cv2.COLOR_BGR2HSV, cv2.COLOR_HSV2BGR) if hue >= 0 else (cv2.COLOR_RGB2HSV, cv2.COLOR_HSV2RGB)
+    change(hsv := cv2.cvtColor(canvas, there), abs(hue))
+    cv2.cvtColor(hsv, back, canvas)
+
+
+def _shift_hsv(canvas: Pixels, random: Generator) -> None:
+    hue, saturation, value = np.trunc(random.uniform(-1, 1, 3) * (5, 30, 30) * random.integers(2, size=3))
+    if hue or saturation or value:
+        _in_hsv(canvas, hue, lambda hsv, turn: cv2.add(hsv, np.array([turn, saturation, value, 0]), hsv))
+
+
+def _distort(canvas: Pixels, random: Generator) -> None:
+    """SSD's: hue, saturation, contrast and brightness, each half the time."""
+    hue, saturation, contrast, brightness = random.uniform(-1, 1, 4) * (9, 0.5, 0.5, 32) * random.integers(2, size=4)
+    gains = np.diag([1, 1 + saturation, 1 + contrast])
+    _in_hsv(canvas, hue, lambda hsv, turn: cv2.transform(hsv, np.column_stack([gains, (turn, 0, brightness)]), hsv))

@@ -1,0 +1,83 @@
+"""A data set in any format, recognised as it comes from the labelling tool."""
+
+from pathlib import Path
+
+import numpy as np
+
+from fastdet.data import coco
+from fastdet.data.dataset import Dataset
+from fastdet.data.layout import UNSPLIT, files_below, standard_split
+from fastdet.data.problems import Problem, refuse_errors
+from fastdet.data.voc import read_voc
+from fastdet.data.yolo import find_description, read_yolo
+
+MOST_HELD_OUT = 5000
+
+
+def read_all(data: str | Path, problems: list[Problem]) -> dict[str, Dataset]:
+    """Give every split, with its usable boxes and crowd regions, and add what is wrong to `problems`."""
+    data = Path(data).expanduser()
+    splits = _read_other_than_coco(data, problems)
+    if splits is None:
+        splits = coco.read_all(data, problems)
+    return {name: dataset.cleaned(problems) for name, dataset in splits.items()}
+
+
+def read_split(data: str | Path, split: str | None = None) -> Dataset:
+    """Give one split in pixels: by default the validation split, or the only one. COCO's boxes stay as they are."""
+    data, problems = Path(data).expanduser(), list[Problem]()
+    if (splits := _read_other_than_coco(data, problems)) is None:
+        if split and data.is_file():
+            raise ValueError(f"{data} is one split already; give its folder to choose another")
+        return coco.read_coco(data, split)
+    name = standard_split(split) if split else "val" if "val" in splits else UNSPLIT
+    dataset = splits[name].cleaned(problems) if name in splits else None
+    refuse_errors(problems)
+    if dataset is None:
+        raise ValueError(f"{data} has no split {split or 'val'!r}; give --split, one of {', '.join(splits)}")
+    return dataset.in_pixels()
+
+
+def read_for_training(data: str | Path) -> tuple[Dataset, Dataset, bool]:
+    """Give the training and validation splits, and whether the second was cut from the first."""
+    data, problems = Path(data).expanduser(), list[Problem]()
+    splits = _read_other_than_coco(data, problems)
+    if splits is None:
+        splits = coco.read_all(data, problems, only=("train", "val"))
+    splits = {name: dataset.cleaned(problems) for name, dataset in splits.items() if name != "test" or len(splits) == 1}
+    refuse_errors(problems)
+    others = [name for name in splits if name != "val"] or list(splits)
+    if "train" not in splits and len(others) != 1:
+        raise ValueError(f"{data} has no training split, only {', '.join(splits) or 'no images'}")
+    train = splits.pop("train" if "train" in splits else others[0])
+    if not (~train.objects.is_crowd).any():
+        raise ValueError(f"the training split of {data} has no objects")
+    if "val" in splits and splits["val"].image_ids:
+        return train, splits["val"].in_pixels(), False
+    # The seed is fixed, so that runs with other seeds are scored on the same images.
+    order = np.random.default_rng(0).permutation(count := len(train.image_ids))
+    held_out = min(max(count // 5, 1), MOST_HELD_OUT)
+    return train.subset(order[held_out:] if count > 1 else order), train.subset(order[:held_out]).in_pixels(), True
+
+
+def _read_other_than_coco(data: Path, problems: list[Problem]) -> dict[str, Dataset] | None:
+    if not data.exists():
+        raise FileNotFoundError(f"there is no file or folder {data}")
+    if data.is_file():
+        if data.suffix.lower() == ".xml":
+            return read_voc(
+                data.parent.parent if data.parent.name.lower() == "annotations" else data.parent, [str(data)], problems
+            )
+        is_yolo = data.suffix.lower() in (".yaml", ".yml", ".txt", ".names", ".labels")
+        return read_yolo(data.parent, data, problems) if is_yolo else None
+    json_files = [Path(file).name.lower() for file in files_below(data, {".json"}, 2)]
+    if any(name.startswith("instances") or "coco" in name for name in json_files):
+        return None
+    description = find_description(data)
+    if (description is None or description.suffix.lower() == ".txt") and (files := files_below(data, {".xml"})):
+        return read_voc(data, files, problems)
+    if description or (data / "labels").is_dir() or (not json_files and files_below(data, {".txt"})):
+        return read_yolo(data, description, problems)
+    if not json_files:
+        raise ValueError(f"{data} has no labels: neither COCO's JSON, YOLO's text nor Pascal VOC's XML")
+    return None

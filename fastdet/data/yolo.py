@@ -1,0 +1,190 @@
+"""YOLO's format: a text file for each image, with a row for each box or polygon, in shares of the image's size."""
+
+import math
+import os
+import re
+from collections import defaultdict
+from pathlib import Path, PureWindowsPath
+from typing import Any
+
+import yaml
+
+from fastdet.data.dataset import RELATIVE, Dataset
+from fastdet.data.label_files import LabelledImage, dataset_of
+from fastdet.data.layout import SPLIT_WORDS, files_below, read_lines, split_of, standard_split, stem_key
+from fastdet.data.problems import Problem
+from fastdet.data.sources import IMAGE_SUFFIXES
+
+NAME_FILES = ("classes.txt", "obj.names", "_darknet.labels", "labels.txt")
+_LAST_IMAGES = re.compile(r"(.*(?:^|/))images/")
+
+
+def find_description(folder: Path) -> Path | None:
+    """Give the YAML file, or the list of class names, that makes the folder one of YOLO's."""
+    described = [
+        path
+        for path in map(Path, files_below(folder, {".yaml", ".yml"}, 1))
+        if re.search(rb"(?im)^\W*names\W*:", path.read_bytes())
+    ]
+    if len(described) > 1:
+        raise ValueError(f"{folder} has several descriptions, {', '.join(path.name for path in described)}; give one")
+    places = (folder / inner / name for inner in ("", "labels", "train") for name in NAME_FILES)
+    return described[0] if described else next(filter(Path.is_file, places), None)
+
+
+def read_yolo(folder: Path, description: Path | None, problems: list[Problem]) -> dict[str, Dataset]:
+    settings = _settings(description)
+    splits = _listed_images(description, settings, problems) if description else {}
+    if not splits:
+        splits = defaultdict(list)
+        for path in files_below(folder, IMAGE_SUFFIXES):
+            splits[split_of(Path(os.path.dirname(path)).relative_to(folder))].append(path)
+
+    names, finder = settings.get("names"), _LabelFinder()
+    images = {}
+    for split, paths in splits.items():
+        images[split] = [_labelled(path, finder.find(path), names, "kpt_shape" in settings, problems) for path in paths]
+    _report_orphans(folder, finder, problems)
+    if names is None:
+        labels = (row[0] for own in images.values() for image in own for row in image.rows)
+        names = list(map(str, range(int(max(labels, default=-1)) + 1)))
+    return {split: dataset_of(description or folder, names, own) for split, own in images.items()}
+
+
+def _settings(description: Path | None) -> dict[str, Any]:
+    if description is None:
+        return {}
+    if description.suffix.lower() not in (".yaml", ".yml"):
+        return {"names": [line.strip() for line in read_lines(description) if line.strip()]}
+    try:
+        content = yaml.load(description.read_bytes(), yaml.BaseLoader)  # all text, so that a class may be "no"
+    except yaml.YAMLError as error:
+        raise ValueError(f"{description} is not valid YAML: {error}") from error
+    settings = (
+        {standard_split(key).lower(): value for key, value in content.items()} if isinstance(content, dict) else {}
+    )
+    names = settings.get("names")
+    if isinstance(names, dict) and names.keys() == set(map(str, range(len(names)))):
+        names = [names[str(label)] for label in range(len(names))]
+    if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
+        raise ValueError(f"{description}: names must list the classes, or number them from 0")
+    return settings | {"names": names}
+
+
+def _listed_images(description: Path, settings: dict[str, Any], problems: list[Problem]) -> dict[str, list[str]]:
+    bases, splits = [description.parent / str(settings.get("path", "")), description.parent], dict[str, list[str]]()
+    for split in SPLIT_WORDS:
+        entries = settings.get(split) or []
+        for entry in map(str, entries if isinstance(entries, list) else [entries]):
+            if (place := _relocated(entry, bases, description.parent)) is None:
+                is_needed = split != "test" and entry not in ("null", "~")
+                problems.append(Problem(description, None, f"its {split} images, {entry}, are not there", is_needed))
+            elif place.is_dir():
+                splits.setdefault(split, []).extend(files_below(place, IMAGE_SUFFIXES))
+            else:
+                lines = filter(None, map(str.strip, read_lines(place)))
+                paths = (
+                    _relocated(line, [place.parent, *bases], description.parent) or place.parent / line
+                    for line in lines
+                )
+                splits.setdefault(split, []).extend(map(str, paths))
+    return splits
+
+
+def _relocated(written: str, bases: list[Path], home: Path) -> Path | None:
+    """An export may name another machine's folders, so try ever shorter ends of the path below `home`."""
+    path = PureWindowsPath(written)  # it takes either separator
+    parts = [part for part in path.parts[bool(path.anchor) :] if part != ".."]
+    ends = [home.joinpath(*parts[start:]) for start in range(max(len(parts) - 1, 1))]
+    as_written = [base / path.as_posix() for base in bases]
+    # Roboflow writes ../train/images for what lies beside its file.
+    return next(
+        filter(Path.exists, [ends[0], *as_written, *ends] if written.startswith("..") else as_written + ends), None
+    )
+
+
+class _LabelFinder:
+    """Looks under labels/ in place of images/, then beside the image."""
+
+    def __init__(self) -> None:
+        self.folders: dict[str, dict[str, str]] = {}
+        self.used: set[str] = set()
+
+    def find(self, image: str) -> str | None:
+        folder, name = os.path.split(image)
+        if folder not in self.folders:
+            match = _LAST_IMAGES.match(f"{folder}/".lower())
+            places = [
+                folder,
+                *(folder[: match.end(1)] + word + folder[match.end() - 1 :] for word in ("Labels", "labels") if match),
+            ]
+            files = (file for place in places if os.path.isdir(place) for file in files_below(Path(place), {".txt"}, 1))
+            self.folders[folder] = {stem_key(os.path.basename(file)): file for file in files}
+        if found := self.folders[folder].get(stem_key(name)):
+            self.used.add(found)
+        return found
+
+
+def _report_orphans(folder: Path, finder: _LabelFinder, problems: list[Problem]) -> None:
+    seen = (
+        {file for own in finder.folders.values() for file in own.values()}
+        if finder.used
+        else files_below(folder, {".txt"})
+    )
+    others = re.compile(rf"(?i)readme.*|license.*|({'|'.join([*SPLIT_WORDS.values(), 'classes', 'labels'])})\.txt")
+    orphans = sorted(file for file in set(seen) - finder.used if not others.fullmatch(os.path.basename(file)))
+    problems += (Problem(Path(file), None, "its image is missing", is_error=not finder.used) for file in orphans)
+    if not finder.used and not orphans:
+        problems.append(Problem(folder, None, "it has no label files, in labels/ or beside the images"))
+
+
+def _labelled(
+    image: str, file: str | None, names: list[str] | None, has_keypoints: bool, problems: list[Problem]
+) -> LabelledImage:
+    """An image without a file has no objects."""
+    labelled = LabelledImage(image, file or "", RELATIVE, [], [])
+    try:
+        lines = read_lines(file) if file else []
+    except (OSError, ValueError) as error:
+        problems.append(Problem(Path(labelled.label_file), None, str(error).removeprefix(f"{file} ")))
+        return labelled
+    for number, line in enumerate(lines, 1):
+        try:
+            if values := _numbers(line, may_be_title=not labelled.rows):
+                box, polygon = _shape(values[:5] if has_keypoints else values, len(names) if names else 100_000)
+                labelled.rows.append((values[0], *box, number))
+                labelled.masks.append(polygon)
+        except ValueError as error:
+            problems.append(Problem(Path(labelled.label_file), number, f"{error}: {line.strip():.80}"))
+    return labelled
+
+
+def _numbers(line: str, *, may_be_title: bool) -> list[float]:
+    try:
+        return list(map(float, line.split()))
+    except ValueError:
+        line = line.partition("#")[0].replace('"', "")
+    words = [word.strip(",") for word in re.split(r"[\s;|]+", line) if word.strip(",")]
+    # Between other separators, a comma is a decimal one.
+    words = [word.replace(",", ".") for word in words] if len(words) >= 5 else re.findall(r"[^\s,;|]+", line)
+    is_number = [bool(re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", word)) for word in words]
+    if all(is_number):
+        return list(map(float, words))
+    if may_be_title and sum(is_number) < 3:
+        return []
+    raise ValueError(f"{words[is_number.index(False)]!r} is not a number")
+
+
+def _shape(values: list[float], classes: int) -> tuple[tuple[float, ...], list[list[float]] | None]:
+    label, *rest = values
+    if not 0 <= label < classes or label != int(label):
+        raise ValueError(f"the class must be a whole number from 0 to {classes - 1}")
+    if len(rest) not in (4, 5) and (len(rest) < 6 or len(rest) % 2):
+        raise ValueError("a row must be a class with x, y, width and height, or with a polygon's points")
+    points = rest[:4] if len(rest) < 6 else rest  # a fifth number is a score
+    if not math.isfinite(sum(points)) or max(points) > 2 or min(points) < -1:
+        raise ValueError("coordinates must be shares of the image's size, from 0 to 1")
+    if len(points) == 4:
+        return (points[0] - points[2] / 2, points[1] - points[3] / 2, points[2], points[3]), None
+    left, top = min(points[::2]), min(points[1::2])
+    return (left, top, max(points[::2]) - left, max(points[1::2]) - top), [points]

@@ -1,0 +1,119 @@
+"""A detector with its optimiser and the average of its weights: all that a step changes."""
+
+import contextlib
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from fastdet.data.batches import Batch
+from fastdet.engine.recipe import Recipe
+from fastdet.models import Detector, Targets
+
+
+def fastest_precision(device: torch.device) -> str:
+    if device.type == "cuda":
+        return "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float16"
+    return "bfloat16" if device.type == "cpu" and torch.cpu._is_avx512_bf16_supported() else "float32"
+
+
+class _Loss(nn.Module):
+    """DistributedDataParallel watches only `forward`."""
+
+    def __init__(self, detector: Detector) -> None:
+        super().__init__()
+        self.detector = detector
+
+    def forward(self, batch: Batch) -> dict[str, Tensor]:
+        return self.detector.loss(batch.images, Targets(batch.boxes, batch.labels))
+
+
+class Learner:
+    def __init__(self, detector: Detector, recipe: Recipe, device: torch.device) -> None:
+        self.detector, self.recipe, self.device = detector, recipe, device
+        detector.to(device, memory_format=torch.channels_last).train()  # type: ignore[call-overload]
+        detector.freeze(recipe.freeze)
+        self.average = copy.deepcopy(detector).eval().requires_grad_(False)
+        self._live, self._averaged = (
+            [tensor for tensor in model.state_dict().values() if tensor.is_floating_point()]
+            for model in (detector, self.average)
+        )
+
+        weights = [weight for weight in detector.parameters() if weight.requires_grad]
+        groups: list[dict[str, Any]] = [
+            {"params": [weight for weight in weights if weight.dim() > 1], "weight_decay": recipe.weight_decay},
+            {"params": [weight for weight in weights if weight.dim() <= 1], "weight_decay": 0.0},  # norms and biases
+        ]
+        # A fused optimiser skips an overflowed float16 step without asking the host.
+        self.optimizer = (
+            torch.optim.SGD(groups, recipe.lr, momentum=0.9, nesterov=True, fused=True)
+            if recipe.optimizer == "sgd"
+            else torch.optim.AdamW(groups, recipe.lr, fused=True)
+        )
+        self.scaler = torch.GradScaler(device.type, enabled=recipe.precision == "float16")
+        self._loss: nn.Module = _Loss(detector)
+        if torch.distributed.is_initialized():
+            self._loss = DistributedDataParallel(self._loss, broadcast_buffers=False)
+
+    def step(self, parts: Sequence[Batch], learning_rate: float, updates: int) -> dict[str, Tensor]:
+        """Learn from one batch, and give its mean losses. Nothing here waits for the device."""
+        dtype, totals = getattr(torch, self.recipe.precision), dict[str, Tensor]()
+        for index, part in enumerate(parts, 1):
+            is_deferred = isinstance(self._loss, DistributedDataParallel) and index < len(parts)
+            with self._loss.no_sync() if is_deferred else contextlib.nullcontext():  # type: ignore[operator]
+                with torch.autocast(self.device.type, dtype, enabled=dtype != torch.float32):
+                    losses = self._loss(Batch._make(field.to(self.device, non_blocking=True) for field in part))
+                self.scaler.scale(torch.stack(list(losses.values())).sum() / len(parts)).backward()
+            totals = {name: totals.get(name, 0) + loss.detach() / len(parts) for name, loss in losses.items()}
+        for group in self.optimizer.param_groups:
+            group["lr"] = learning_rate
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
+        self.optimizer.zero_grad()
+        torch._foreach_lerp_(self._averaged, self._live, 1 - self.recipe.ema_decay(updates))
+        return totals
+
+    def is_finite(self) -> bool:
+        return bool(torch.stack([tensor.isfinite().all() for tensor in self._live]).all())
+
+    def share_average(self) -> None:
+        """Each rank's batch norms saw other images; all are to score what the first one saves."""
+        for tensor in self._averaged if torch.distributed.is_initialized() else ():
+            torch.distributed.broadcast(shared := tensor.contiguous(), 0)
+            tensor.copy_(shared)
+
+    def state(self) -> dict[str, Tensor]:
+        groups = {"weights": self.detector.state_dict(), "average": self.average.state_dict()}
+        groups |= {f"optimizer.{index}": own for index, own in self.optimizer.state_dict()["state"].items()}
+        groups["scaler"] = {
+            name: torch.tensor(value, dtype=torch.float64) for name, value in self.scaler.state_dict().items()
+        }
+        return {
+            f"{group}/{name}": tensor.cpu().contiguous()
+            for group, own in groups.items()
+            for name, tensor in own.items()
+        }
+
+    def restore(self, state: dict[str, Tensor]) -> None:
+        groups: dict[str, dict[str, Tensor]] = {}
+        for key, tensor in state.items():
+            group, _, name = key.partition("/")
+            groups.setdefault(group, {})[name] = tensor
+        self.detector.load_state_dict(groups.pop("weights"))
+        self.average.load_state_dict(groups.pop("average"))
+        if scaler := groups.pop("scaler", None):
+            whole = ("growth_interval", "_growth_tracker")
+            self.scaler.load_state_dict(
+                {name: int(value) if name in whole else float(value) for name, value in scaler.items()}
+            )
+        weights, moments = [weight for group in self.optimizer.param_groups for weight in group["params"]], {}
+        for group, own in groups.items():
+            weight = weights[index := int(group.removeprefix("optimizer."))]
+            # A fused optimiser walks the memory, so each moment needs its weight's layout.
+            moments[index] = {
+                name: torch.empty_like(weight).copy_(value) if value.dim() else value for name, value in own.items()
+            }
+        self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": moments})

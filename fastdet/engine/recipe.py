@@ -1,0 +1,182 @@
+"""A run's settings, and the rule that gives their defaults."""
+
+import dataclasses
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from fastdet.contract.common import check_choice, check_fraction
+from fastdet.data.augmentation import Augmentation
+from fastdet.data.batches import Request
+from fastdet.engine.predictor import input_size
+from fastdet.models.detector import STRIDE
+
+SHORT_RUN = 20_000  # steps, under which SGD at the published rate has barely begun
+STEPS_A_SIZE = 10
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    """All that decides a run's result.
+
+    Args:
+        epochs: Passes over the training images.
+        batch: Images in a step, over all devices.
+        accumulate: The parts in which each device works through its share of a batch.
+        size: The network's input in pixels: a side, or [height,width].
+        seed: For the initial weights, the order of the images and their augmentation.
+        optimizer: sgd (with Nesterov momentum) or adamw.
+        lr: The peak learning rate.
+        final_lr: The last one, as a share of the peak.
+        weight_decay: For all but norms and biases.
+        warmup: The epochs over which the rate rises.
+        final_epochs: The last ones, without Mosaic and MixUp, at the last rate, and with YOLOX's L1 loss.
+        ema: The decay of the average of the weights, which is what is scored and saved.
+        precision: float32, bfloat16 or float16; by default the fastest on the device.
+        freeze: How many of the backbone's first stages stay as they are.
+        multi_scale: The [least,most] factor on the size, drawn anew every ten steps.
+        mosaic: The share of samples that are mosaics of four images.
+        mixup: The share of those that have a fifth blended in.
+        scale: The [least,most] zoom of a mosaic.
+        degrees: Its greatest rotation.
+        shear: Its greatest shear, in degrees.
+        translate: Its greatest shift, as a share of the size.
+        hsv: The share of samples whose colours change.
+        flip: The share that are mirrored.
+        ssd: Use SSD's expand, crop and photometric changes in place of mosaics.
+        eval_every: The epochs between validations.
+    """
+
+    epochs: int
+    batch: int
+    accumulate: int
+    size: int | tuple[int, int]
+    seed: int
+    optimizer: str
+    lr: float
+    final_lr: float
+    weight_decay: float
+    warmup: float
+    final_epochs: int
+    ema: float
+    precision: str
+    freeze: int
+    multi_scale: tuple[float, float]
+    mosaic: float
+    mixup: float
+    scale: tuple[float, float]
+    degrees: float
+    shear: float
+    translate: float
+    hsv: float
+    flip: float
+    ssd: bool
+    eval_every: int
+
+    def __post_init__(self) -> None:
+        check_choice("optimizer", self.optimizer, ("sgd", "adamw"))
+        check_choice("precision", self.precision, ("float32", "bfloat16", "float16"))
+        for name in "final_lr", "ema", "mosaic", "mixup", "translate", "hsv", "flip":
+            check_fraction(name, getattr(self, name))
+        for name in "lr", "weight_decay", "warmup", "final_epochs", "freeze", "seed", "degrees", "shear":
+            _check_range(name, getattr(self, name), 0)
+        _check_range("eval_every", self.eval_every, 1)
+        for name in "multi_scale", "scale":
+            if not 0.05 <= (pair := getattr(self, name))[0] <= pair[1] <= 4:
+                raise ValueError(f"{name} is {pair} but must be [least,most], from 0.05 to 4")
+
+    @property
+    def sides(self) -> tuple[int, int]:
+        return input_size(self.size, (0, 0))
+
+    def is_final(self, epoch: int) -> bool:
+        return epoch >= self.epochs - self.final_epochs
+
+    def learning_rate(self, progress: float) -> float:
+        """After that many epochs: a quadratic rise, a cosine, and a level end."""
+        if progress < self.warmup:
+            return self.lr * (progress / self.warmup) ** 2
+        done = min((progress - self.warmup) / max(self.epochs - self.final_epochs - self.warmup, 1e-9), 1)
+        return self.lr * (self.final_lr + (1 - self.final_lr) * (1 + math.cos(math.pi * done)) / 2)
+
+    def ema_decay(self, updates: int) -> float:
+        """It starts at 0, so that the initial weights are soon forgotten: at 0.9998, over 2,000 updates."""
+        return self.ema * -math.expm1(-updates * (1 - self.ema) * 2.5)
+
+    def requests(self, epoch: int, images: int, rank: int, ranks: int) -> Iterator[Request]:
+        """Give a rank's parts of the epoch's batches. The last batch is filled from the first."""
+        steps, part = math.ceil(images / self.batch), self.batch // (ranks * self.accumulate)
+        order = np.resize(np.random.default_rng([self.seed, epoch, 0]).permutation(images), steps * self.batch)
+        augmentation = Augmentation(*(getattr(self, name) for name in Augmentation._fields))
+        if self.is_final(epoch):
+            augmentation = augmentation._replace(mosaic=0)
+        for step in range(steps):
+            size = self._size_at((epoch * steps + step) // STEPS_A_SIZE)
+            for index in range(rank * self.accumulate, (rank + 1) * self.accumulate):
+                places = range(start := step * self.batch + index * part, start + part)
+                yield Request((self.seed, epoch, 1), places, order[places].tolist(), size, augmentation)
+
+    def _size_at(self, period: int) -> tuple[int, int]:
+        if self.multi_scale[0] == self.multi_scale[1] == 1:
+            return self.sides
+        longest = max(self.sides)
+        least, most = (max(round(longest * factor / STRIDE), 2) for factor in self.multi_scale)
+        factor = int(np.random.default_rng([self.seed, period, 2]).integers(least, most + 1)) * STRIDE / longest
+        return max(round(self.sides[0] * factor), 1), max(round(self.sides[1] * factor), 1)
+
+
+def _check_range(name: str, value: float, least: float) -> None:
+    if not least <= value < 1e9:
+        raise ValueError(f"{name} is {value} but must be {least} or more")
+
+
+# YOLOX's, as published. A model's catalogue entry says where its own differs.
+PUBLISHED: dict[str, Any] = {
+    **{"epochs": 300, "batch": 64, "seed": 0, "optimizer": "sgd", "final_lr": 0.05, "ema": 0.9998, "freeze": 0},
+    **{"multi_scale": (0.75, 1.25), "mosaic": 1.0, "mixup": 1.0, "scale": (0.1, 2.0), "degrees": 10.0, "shear": 2.0},
+    **{"translate": 0.1, "hsv": 1.0, "flip": 0.5, "ssd": False},
+}
+
+
+def choose_recipe(
+    given: dict[str, Any],
+    model_defaults: dict[str, Any],
+    *,
+    images: int,
+    val_images: int,
+    is_fine_tuning: bool,
+    ranks: int,
+) -> Recipe:
+    """Fill in what is not given. docs/training.md states the rule."""
+    if unknown := given.keys() - {field.name for field in dataclasses.fields(Recipe)}:
+        raise ValueError(f"train has no option {', '.join(sorted(unknown))}")
+    for name in given.keys() & {"epochs", "batch", "accumulate"}:
+        _check_range(name, given[name], 1)
+    chosen = PUBLISHED | model_defaults
+    if is_fine_tuning or images < 10_000:
+        chosen["batch"] = 16 if images >= 1000 else 8
+    if is_fine_tuning:
+        chosen |= {"epochs": min(max(math.ceil(100_000 / images), 20), 100), "freeze": 2}
+    chosen["accumulate"] = 1 if "batch" in given else math.ceil(chosen["batch"] / ranks / 16)
+    parts = ranks * given.get("accumulate", chosen["accumulate"])
+    chosen["batch"] = math.ceil(chosen["batch"] / parts) * parts
+    epochs, batch, _ = ((chosen | given)[name] for name in ("epochs", "batch", "accumulate"))
+    if batch % parts:
+        raise ValueError(f"batch is {batch} but must be a multiple of {parts}: the devices times accumulate")
+
+    steps = epochs * math.ceil(images / batch)
+    chosen |= {"warmup": min(5, epochs / 20), "final_epochs": min(15, epochs // 4)}
+    if is_fine_tuning or steps < SHORT_RUN:
+        chosen |= {"optimizer": "adamw", "ema": min(chosen["ema"], 1 - 1 / max(steps / 20, 1))}
+        chosen |= {"mixup": 0.0, "degrees": 0.0, "shear": 0.0, "scale": (0.5, 1.5), "multi_scale": (1.0, 1.0)}
+    if given.get("optimizer", chosen["optimizer"]) == "sgd":
+        chosen |= {"lr": 0.01 * batch / 64, "weight_decay": 5e-4}
+    else:
+        chosen |= {"lr": chosen.get("adamw_lr", 2e-3) / (2 if is_fine_tuning else 1), "weight_decay": 0.05}
+    chosen.pop("adamw_lr", None)
+    # Validating an image takes about a third as long as training on one; this keeps it to a twentieth of the run.
+    chosen["eval_every"] = min(math.ceil(val_images / images * 20 / 3), 10)
+    chosen |= {name: tuple(value) if isinstance(value, list) else value for name, value in given.items()}
+    return Recipe(**chosen)

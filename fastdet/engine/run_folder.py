@@ -1,0 +1,126 @@
+"""What a training run keeps on disk. The state is written first, and all else can be made again from it."""
+
+import csv
+import json
+import shutil
+import time
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import cv2
+import numpy as np
+import safetensors.torch
+import yaml
+from torch import Tensor
+
+from fastdet.data.batches import Batch
+from fastdet.engine.files import DRAFT_PREFIX, replacing
+from fastdet.engine.weights import METADATA_KEY, description_json, parse_description, save
+from fastdet.engine.writers import draw
+from fastdet.models import Description, Detector
+
+STATE_VERSION = 1
+
+History = list[dict[str, float | None]]  # a row an epoch
+
+
+class State(NamedTuple):
+    tensors: dict[str, Tensor]
+    history: History
+    data_digest: str
+    description: Description
+
+
+def best_epoch(history: History) -> int | None:
+    """Count from 1. Of equals, the later."""
+    scored = [(row["AP"] or 0, epoch) for epoch, row in enumerate(history, 1) if "AP" in row]
+    return max(scored)[1] if scored else None
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.config, self.state = path / "config.yaml", path / "state.safetensors"
+        self.best, self.last = path / "best.safetensors", path / "last.safetensors"
+        self.events = path / f"events.out.tfevents.{time.time_ns()}"
+
+    def check_empty(self) -> None:
+        if self.path.exists() and any(not entry.name.startswith(DRAFT_PREFIX) for entry in self.path.iterdir()):
+            advice = "pass --resume to go on with its run, or " if self.config.exists() else ""
+            raise FileExistsError(f"{self.path} is not empty; {advice}choose another --out")
+
+    def read_config(self) -> dict[str, Any]:
+        try:
+            return dict(yaml.safe_load(self.config.read_bytes()))
+        except (yaml.YAMLError, TypeError, ValueError) as error:
+            raise ValueError(f"{self.config} is damaged: {error}") from error
+
+    def begin(self, config: dict[str, Any]) -> None:
+        for draft in self.path.glob(f"{DRAFT_PREFIX}*"):  # of a run that was killed
+            shutil.rmtree(draft)
+        with replacing(self.config) as draft:
+            draft.write_text(yaml.safe_dump(json.loads(json.dumps(config)), sort_keys=False, default_flow_style=None))
+
+    def read_state(self) -> State | None:
+        if not self.state.exists():
+            if self.last.exists():
+                raise FileNotFoundError(
+                    f"{self.state} is gone, so the run cannot go on; fine-tune from {self.last} in another --out"
+                )
+            return None
+        try:
+            with safetensors.safe_open(self.state, "pt") as file:
+                notes, description = json.loads(file.metadata()["fastdet.state"]), parse_description(file.metadata())
+            tensors = safetensors.torch.load_file(self.state)
+        except (safetensors.SafetensorError, KeyError, TypeError) as error:
+            raise ValueError(f"{self.state} is damaged: {error}") from error
+        if notes["format_version"] != STATE_VERSION:
+            raise ValueError(f"{self.state} has format version {notes['format_version']}; upgrade fastdet")
+        return State(tensors, notes["history"], notes["data_digest"], description)
+
+    def write_state(self, state: State) -> None:
+        notes = {"format_version": STATE_VERSION, "history": state.history, "data_digest": state.data_digest}
+        metadata = {METADATA_KEY: description_json(state.description), "fastdet.state": json.dumps(notes)}
+        with replacing(self.state) as draft:
+            draft.write_bytes(safetensors.torch.save(state.tensors, metadata))
+
+    def write_results(self, average: Detector, history: History, *, with_curves: bool) -> None:
+        save(average, self.last)
+        if best_epoch(history) == len(history):
+            save(average, self.best)
+        with replacing(self.path / "metrics.csv") as draft, draft.open("w", newline="") as file:
+            table = csv.DictWriter(file, list(dict.fromkeys(name for row in history for name in row)))
+            table.writeheader()
+            table.writerows(history)
+        self._log_to_tensorboard(history)
+        if with_curves:
+            from fastdet.engine.plots import plot_history  # matplotlib is slow to import
+
+            with replacing(self.path / "curves.png") as draft:
+                plot_history(history, draft)
+
+    def write_picture(self, name: str, batch: Batch, class_names: tuple[str, ...]) -> None:
+        """Of the first samples, as the network sees them."""
+        tiles = []
+        for image, boxes, labels in list(zip(*batch, strict=True))[:8]:
+            real = labels[labels >= 0].tolist()
+            tiles.append(
+                draw(image.permute(1, 2, 0).numpy(), boxes[labels >= 0], real, [class_names[label] for label in real])
+            )
+        columns = min(len(tiles), 4)
+        tiles += [np.zeros_like(tiles[0])] * (-len(tiles) % columns)
+        sheet = np.vstack([np.hstack(tiles[start : start + columns]) for start in range(0, len(tiles), columns)])
+        with replacing(self.path / name) as draft:
+            draft.write_bytes(cv2.imencode(".jpg", sheet)[1].tobytes())
+
+    def _log_to_tensorboard(self, history: History) -> None:
+        """Only ever appended to, as a running TensorBoard expects. It drops a record that a kill cut short."""
+        from tensorboard.compat.proto.event_pb2 import Event
+        from tensorboard.summary.writer.record_writer import RecordWriter
+
+        event = Event(step=len(history), wall_time=time.time())
+        for name, value in history[-1].items():
+            if name != "epoch" and value is not None:
+                event.summary.value.add(tag=name, simple_value=value)
+        with self.events.open("ab") as file:
+            RecordWriter(file).write(event.SerializeToString())

@@ -1,0 +1,182 @@
+"""The `train` command."""
+
+import dataclasses
+import functools
+import hashlib
+import json
+import logging
+import os
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from fastdet.data.batches import Sources
+from fastdet.data.dataset import Dataset
+from fastdet.data.reading import read_for_training
+from fastdet.engine import ranks
+from fastdet.engine.epochs import Loop
+from fastdet.engine.learner import Learner, fastest_precision
+from fastdet.engine.recipe import Recipe, choose_recipe
+from fastdet.engine.run_folder import History, RunFolder, State, best_epoch
+from fastdet.engine.runners import choose_device
+from fastdet.engine.weights import load
+from fastdet.models import Detector, Preprocessing
+from fastdet.models.catalogue import adapt, build, entry_of
+
+AUTOMATIC_CACHE_BYTES = 2**30
+
+
+class TrainedRun(NamedTuple):
+    best: Path  # the weights with the best AP
+    last: Path
+    best_ap: float | None
+    history: History  # a row of metrics.csv for each epoch
+
+
+def train(
+    data: str | Path | None = None,
+    *,
+    out: str | Path,
+    model: str | None = None,
+    weights: str | Path | None = None,
+    resume: bool = False,
+    device: str | None = None,
+    devices: int = 1,
+    workers: int | None = None,
+    cache: bool | None = None,
+    **options: Any,
+) -> TrainedRun:
+    """Train a detector on your own data.
+
+    Other options are `Recipe`'s. Their defaults follow from the model and the size of the data and the run.
+
+    Args:
+        data: A COCO, YOLO or Pascal VOC folder or file.
+        out: The folder for the run, new or empty; the command makes a new one in runs/.
+        model: By default that of the weights, or yolox-s.
+        weights: A .safetensors or YOLOX .pth file to fine-tune, or coco for the official release.
+        resume: Go on with the run in that folder, with its own settings.
+        devices: How many GPUs to use, or processes on the CPU.
+        workers: Processes that make batches for each device; by default up to 8 for a GPU, and none on the CPU.
+        cache: true keeps the decoded images in memory; by default if they take under 1 GiB.
+    """
+    folder, place = RunFolder(Path(out).expanduser()), choose_device(device)
+    if devices < 1 or (workers or 0) < 0:
+        raise ValueError(f"devices is {devices} and workers {workers}, but they must be at least 1 and 0")
+    paths = {"data": data, "weights": weights}
+    given = {
+        name: path if path == "coco" and name == "weights" else os.path.abspath(Path(path).expanduser())
+        for name, path in paths.items()
+        if path
+    }
+    given |= {name: value for name, value in ({"model": model} | options).items() if value is not None}
+    if resume and folder.config.exists():
+        given = _resumed(folder, given)
+    else:
+        folder.check_empty()
+    if "data" not in given:
+        raise ValueError(
+            f"{folder.path} has no run to resume; give the data" if resume else "give the data to train on"
+        )
+
+    work = functools.partial(_work, given, folder, workers, cache)
+    if devices > 1 and not ranks.is_launched():
+        ranks.launch(work, devices, place)
+        history = state.history if (state := folder.read_state()) else []
+    else:
+        with ranks.joined(place) as rank:
+            history = work(rank)
+    return TrainedRun(folder.best, folder.last, history[(best_epoch(history) or 0) - 1]["AP"], history)
+
+
+def _resumed(folder: RunFolder, given: dict[str, Any]) -> dict[str, Any]:
+    """The data may have moved, since its labels are compared."""
+    stored = folder.read_config()
+    for name, value in json.loads(json.dumps(given)).items():
+        if name != "data" and stored.get(name) != value:
+            raise ValueError(
+                f"the run in {folder.path} has {name} {stored.get(name)}, not {value}; "
+                f"to change it, start a new run from {folder.last}"
+            )
+    return stored | given
+
+
+def _work(
+    given: dict[str, Any], folder: RunFolder, workers: int | None, cache: bool | None, rank: ranks.Rank
+) -> History:
+    loop, history = _prepare(
+        given, folder, workers, cache, rank
+    )  # in a call of its own, so that the labels' text is freed
+    loop.run(history)
+    return history
+
+
+def _prepare(
+    given: dict[str, Any], folder: RunFolder, workers: int | None, cache: bool | None, rank: ranks.Rank
+) -> tuple[Loop, History]:
+    state, log = folder.read_state(), logging.getLogger("fastdet")
+    training, validation, is_held_out = read_for_training(given["data"])
+    validation.image_paths()
+    if is_held_out and rank.number == 0:
+        counts = len(validation.image_ids), len(training.image_ids)
+        log.warning(
+            "the data has no validation split, so a seeded one of %d images is held out, and %d are trained on", *counts
+        )
+    digest = _digest(training)
+    if state and state.data_digest != digest:
+        raise ValueError(f"the labels in {given['data']} are not those that the run in {folder.path} began with")
+
+    start = load(given["weights"], model=given.get("model")) if given.get("weights") and not state else None
+    model = start.description.model if start else given.get("model", "yolox-s")
+    size = list(start.description.preprocessing.size) if start else [entry_of(model).size] * 2
+    defaults = {
+        **entry_of(model).recipe,
+        "size": size[0] if size[0] == size[1] else tuple(size),
+        "precision": fastest_precision(rank.device),
+    }
+    options = {name: value for name, value in given.items() if name not in ("data", "model", "weights")}
+    counts = len(training.image_ids), len(validation.image_ids)
+    recipe = choose_recipe(
+        options, defaults, images=counts[0], val_images=counts[1], is_fine_tuning=start is not None, ranks=rank.total
+    )
+
+    learner = Learner(_detector(model, start, state, training, recipe), recipe, rank.device)
+    if cache is None:
+        cache = counts[0] * recipe.sides[0] * recipe.sides[1] * 3 <= AUTOMATIC_CACHE_BYTES
+    sources = Sources(training, recipe.sides, cache=cache)
+    if workers is None:
+        workers = 0 if rank.device.type == "cpu" else min(8, (os.cpu_count() or 1) // max(torch.cuda.device_count(), 1))
+    if state:
+        learner.restore(state.tensors)
+    rank.gather(None)  # every rank has seen the folder as it was
+    if rank.number == 0:
+        folder.begin(
+            {"data": given["data"], "model": model, "weights": given.get("weights"), **dataclasses.asdict(recipe)}
+        )
+        if state:  # a kill may have come between the state and these
+            folder.write_results(learner.average, state.history, with_curves=True)
+    return Loop(learner, sources, validation, folder, rank, workers, digest), state.history if state else []
+
+
+def _detector(model: str, start: Detector | None, state: State | None, training: Dataset, recipe: Recipe) -> Detector:
+    with torch.random.fork_rng([]):
+        torch.default_generator.manual_seed(recipe.seed)
+        options = state.description.options if state else start.description.options if start else {}
+        if not start and not state and "pretrained" in entry_of(model).options:
+            options = {"pretrained": True}
+        detector = build(model, class_names=training.class_names, **options)
+    if start:
+        adapt(start, detector)
+    fill = (start or detector).description.preprocessing.fill
+    detector.description = (
+        state.description
+        if state
+        else dataclasses.replace(detector.description, preprocessing=Preprocessing(recipe.sides, fill))
+    )
+    return detector
+
+
+def _digest(dataset: Dataset) -> str:
+    names = json.dumps([dataset.class_names, [os.path.basename(name) for name in dataset.file_names]]).encode()
+    return hashlib.sha256(b"".join([names, *(column.tobytes() for column in dataset.objects)])).hexdigest()
