@@ -2,15 +2,18 @@
 
 import functools
 import itertools
+import json
+import shutil
 import subprocess
 import sys
+import time
 
 import pytest
 import torch
 
 from fastdet import models
 from fastdet.data.batches import Sources, make_batch
-from fastdet.data.reading import read_split
+from fastdet.data.reading import read_for_training, read_split
 from fastdet.engine.learner import Learner, fastest_precision
 from fastdet.engine.recipe import choose_recipe
 from tests.peers import yolox_training
@@ -105,3 +108,53 @@ def test_an_epoch(note_time, require, real_data, nano_weights, pytestconfig, tmp
     code = f"import torch; torch.set_num_threads({threads})" + (OUR_EPOCHS if contender == "fastdet" else THEIR_EPOCHS)
     output = subprocess.check_output([sys.executable, "-c", code, real_data("bccd"), tmp_path, "1", nano_weights])
     note_time("An epoch of YOLOX-Nano", "BCCD, 416 px, batch 8", contender, float(output), target=2)
+
+
+def cocos_size(folder, photo, kind):
+    """118,000 links to a few images, with 860,000 boxes; in COCO's format each has a polygon of 24 points."""
+    count, polygon = 118_000, [[round(17.31 * point % 400, 2) for point in range(48)]]
+    for name in "images", "labels" if kind == "YOLO" else "annotations":
+        (folder / name).mkdir()
+    for image in range(count):
+        path = folder / "images" / f"{image:012d}.jpg"
+        if image % 50_000 == 0:
+            original = shutil.copy(photo, path)
+        else:
+            path.hardlink_to(original)
+        if kind == "YOLO":
+            (folder / "labels" / f"{path.stem}.txt").write_text(
+                "3 0.512345 0.412345 0.212345 0.112345\n" * (7 + (image < 34_000))
+            )
+    if kind == "COCO":
+        item = {
+            "category_id": 1,
+            "bbox": [10.5, 20.25, 100.75, 50.5],
+            "area": 900.5,
+            "iscrowd": 0,
+            "segmentation": polygon,
+        }
+        content = {
+            "images": [
+                {"id": image, "file_name": f"{image:012d}.jpg", "width": 640, "height": 427} for image in range(count)
+            ],
+            "annotations": [item | {"id": id_, "image_id": id_ % count} for id_ in range(860_000)],
+            "categories": [{"id": 1, "name": "thing"}],
+        }
+        (folder / "annotations" / "instances_train.json").write_text(json.dumps(content))
+
+
+@pytest.mark.parametrize("kind", ["COCO", "YOLO"])
+def test_starting_on_a_set_of_cocos_size(note_time, real_data, tmp_path, kind):
+    cocos_size(tmp_path, real_data("coco_photos/images/000000397133.jpg"), kind)
+    start = time.perf_counter()
+    train, validation, _ = read_for_training(tmp_path)
+    sources = Sources(train, (640, 640), cache=False)
+    note_time(
+        "From the labels to the first batch",
+        f"118,000 images, {kind}",
+        "fastdet",
+        time.perf_counter() - start,
+        target=None,
+    )
+    assert len(sources.rows) + len(validation.objects.label) == 860_000
+    shutil.rmtree(tmp_path)

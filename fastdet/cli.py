@@ -1,13 +1,10 @@
 """The `fastdet` command."""
 
-import functools
-import inspect
 import itertools
 import json
 import logging
 import os
 import sys
-import typing
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -31,19 +28,11 @@ _EXTRAS = dict.fromkeys(
 )
 _EXTRAS |= dict.fromkeys(("onnx", "onnxruntime", "onnxscript"), "export")
 
-# The API also takes objects. Here an option is plain data, so that a config can name nothing to import.
-_PLAIN_TYPES: dict[str, dict[str, Any]] = {
-    **{name: {"type": str} for name in ("data", "weights", "results", "out", "split", "device")},
-    **{name: {"type": str, "nargs": "+"} for name in ("save", "names", "classes")},
-    "ssd": {"type": bool},
-    "source": {"type": str, "nargs": "+"},
-}
-
 
 def main(arguments: Sequence[str] | None = None) -> int:
     logging.basicConfig(format="%(name)s: %(message)s")
     try:
-        return _run(arguments)
+        return _run(sys.argv[1:] if arguments is None else arguments)
     except ModuleNotFoundError as error:
         if not (extra := _EXTRAS.get(str(error.name).partition(".")[0])):
             raise
@@ -56,20 +45,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return 1
 
 
-def _run(arguments: Sequence[str] | None) -> int:
-    from jsonargparse import ArgumentParser, DefaultHelpFormatter
+def _run(arguments: Sequence[str]) -> int:
+    from jsonargparse import ArgumentParser
 
     from fastdet import engine
+    from fastdet.engine.options import PlainHelp, parser_for, read_config
 
-    class PlainHelp(DefaultHelpFormatter):
-        def _get_help_string(self, action: Any) -> str:
-            return str(action.help)  # without Python's types, and the nulls that stand for "not given"
-
-    _accept_plain_yaml()
-    parser = ArgumentParser(
-        prog="fastdet", description="Train, run, score and export object detectors.", formatter_class=PlainHelp
-    )
-    subcommands = parser.add_subcommands(dest="command")
     commands: dict[str, tuple[Callable[..., Any], Callable[[dict[str, Any]], int]]] = {
         "train": (engine.train, _train),
         "check": (engine.check, _check),
@@ -78,75 +59,24 @@ def _run(arguments: Sequence[str] | None) -> int:
         "eval": (engine.evaluate, _evaluate),
         "export": (engine.export, _export),
     }
+    parser = ArgumentParser(
+        prog="fastdet", description="Train, run, score and export object detectors.", formatter_class=PlainHelp
+    )
+    subcommands, config, parsers = parser.add_subcommands(dest="command"), read_config(arguments), {}
     for name, (function, _) in commands.items():
-        command = _parser_for(function, engine.Recipe if name == "train" else engine.Predictor.__init__)
-        if name in ("eval", "check"):
-            command.add_argument("--json", action="store_true", help="Print one JSON object in place of the tables.")
-        subcommands.add_subcommand(name, command, help=command.description)
+        shared = engine.Recipe if name == "train" else engine.Predictor.__init__
+        parsers[name] = parser_for(
+            function, shared, config if name in arguments[:1] else {}, with_json=name in ("eval", "check")
+        )
+        subcommands.add_subcommand(name, parsers[name], help=parsers[name].description)
     parsed = parser.parse_args(arguments)
-    options = {
+    given = {
         name: value
         for name, value in parsed[parsed.command].as_dict().items()
-        if name != "config" and value is not None
+        if name != "config" and value not in (None, [])
     }
-    return commands[parsed.command][1](options)
-
-
-@functools.cache
-def _accept_plain_yaml() -> None:
-    """In a config, one value may stand for a list of one, and a number for its text."""
-    import yaml
-    from jsonargparse import get_loader, set_loader
-
-    def as_typed(value: Any, settings: dict[str, Any]) -> Any:
-        if value is None or settings.get("type") is not str:
-            return value
-        if "nargs" in settings:
-            return [as_typed(item, {"type": str}) for item in (value if isinstance(value, list) else [value])]
-        return str(value) if isinstance(value, int | float) else value
-
-    usual = get_loader("yaml")
-
-    def load(text: str) -> Any:
-        content = usual(text)
-        if not isinstance(content, dict):
-            return content
-        return {name: as_typed(value, _PLAIN_TYPES.get(name, {})) for name, value in content.items()}
-
-    set_loader("yaml", load, exceptions=(yaml.YAMLError,))
-
-
-def _parser_for(function: Callable[..., Any], shared: Callable[..., Any]) -> Any:
-    """An option for each of the function's parameters, and for each of `shared`'s if it passes on **options."""
-    import docstring_parser
-    from jsonargparse import ArgumentParser
-
-    from fastdet.engine import Predictor  # it explains the options that all commands share
-
-    docs = [docstring_parser.parse(inspect.getdoc(source) or "") for source in (Predictor.__init__, shared, function)]
-    helps = {parameter.arg_name: parameter.description or "" for doc in docs for parameter in doc.params}
-    own, hints = (
-        dict(inspect.signature(function).parameters),
-        typing.get_type_hints(shared) | typing.get_type_hints(function),
-    )
-    passed_on = inspect.signature(shared).parameters if own.pop("options", None) else {}
-
-    parser = ArgumentParser(description=docs[-1].short_description)
-    parser.add_argument("--config", action="config", help="A YAML file of these options. Those after it override it.")
-    for name, parameter in (
-        own | {name: value for name, value in passed_on.items() if name not in {"self", *own}}
-    ).items():
-        settings = _PLAIN_TYPES.get(name, {"action": "store_true"} if hints[name] is bool else {"type": hints[name]})
-        flag, has_default = f"--{name.replace('_', '-')}", parameter.default is not parameter.empty
-        is_required = name == "weights" and not has_default
-        if name in ("source", "data"):
-            settings = settings | {"nargs": "?"} if has_default else settings
-            parser.add_argument(name, **settings, help=helps[name])
-            continue
-        shown = " ".join(parameter.default) if isinstance(parameter.default, tuple) else parameter.default
-        default = "" if not has_default or shown in (None, False) else f" By default {shown}."
-        parser.add_argument(flag, **settings, default=None, required=is_required, help=helps[name] + default)
-    return parser
+    checked = parsers[parsed.command].parse_object(config | given).as_dict()  # the config's types too
+    return commands[parsed.command][1]({name: checked[name] for name in config | given})
 
 
 def _new_run(command: str) -> str:

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from fastdet.cli import main
+from tests.data import shapes
 from tests.data.coco_files import labels, write
 
 
@@ -33,7 +34,8 @@ def test_class_names_stay_text_in_the_table(tmp_path, capsys):
 def test_a_config_gives_options_and_each_run_has_its_own_folder(real_data, nano_weights):
     photo = real_data("coco_photos/images/000000397133.jpg")
     Path("a.yaml").write_text(
-        f"weights: {nano_weights}\nsave: json\nclasses: 0\nmax_detections: 1\nagnostic: true\nsize: [288, 416]"
+        f"weights: {nano_weights}\n"
+        "save: json\nclasses: 0\nmax-detections: 1\nscore: 2e-1\nagnostic: true\nsize: [288, 416]"
     )
     assert run("predict", photo, "--config", "a.yaml") == 0
     assert run("predict", photo, "--config", "a.yaml", "--classes", "bowl", "--max-detections", "2") == 0
@@ -54,9 +56,23 @@ def test_a_config_gives_options_and_each_run_has_its_own_folder(real_data, nano_
 )
 def test_a_config_holds_only_known_plain_values(text):
     Path("a.yaml").write_text(text)
-    with pytest.raises(SystemExit, match="2"):
-        run("export", "--config", "a.yaml")
+    with pytest.raises(SystemExit, match=r"1|2"):
+        sys.exit(run("export", "--config", "a.yaml"))
     assert not Path("ran").exists()
+
+
+def test_a_runs_config_starts_the_same_run_and_check_prints_json(tmp_path, capsys):
+    shapes.yolo(tmp_path / "data", list(map(shapes.rows_of, range(3))))
+    assert run("train", "data", "--model", "yolox-nano", "--epochs", "1", "--size", "64", "--batch", "2") == 0
+    assert run("train", "--config", "runs/train/config.yaml") == 0
+    assert Path("runs/train/last.safetensors").read_bytes() == Path("runs/train-2/last.safetensors").read_bytes()
+    assert run("assign", "data", "--weights", "runs/train/best.safetensors") == 0
+    assert "got none" in capsys.readouterr().out
+    assert run("check", "data", "--json") == 0
+    assert json.loads(capsys.readouterr().out)["boxes"] == 6
+    Path("data/images/1.png").write_bytes(b"")
+    assert run("check", "data") == 1
+    assert "error: data/images/1.png: it is empty" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("command", ["predict", "eval", "export"])

@@ -80,6 +80,32 @@ def test_another_device_than_the_current_one(name):
     torch.testing.assert_close(result, calls.example(name, device="cuda:0").run(), check_device=False)
 
 
+@pytest.mark.parametrize("precision", ["bfloat16", "float16"])
+@pytest.mark.parametrize("model", ["yolox-nano", "yolov1-r18"])
+def test_a_training_step_never_waits(model, precision):
+    from fastdet.data.batches import Batch
+    from fastdet.engine.learner import Learner
+    from fastdet.engine.recipe import choose_recipe
+
+    recipe = choose_recipe(
+        {"precision": precision}, {"size": 128}, images=10**5, val_images=1, is_fine_tuning=False, ranks=1
+    )
+    learner = Learner(fastdet.models.build(model, 3), recipe, torch.device("cuda"))
+    fields = (
+        torch.randint(256, (2, 3, 128, 128), dtype=torch.uint8),
+        torch.tensor([[[9.0, 9, 70, 80]]] * 2),
+        torch.tensor([[1], [-1]]),
+    )
+    batch = Batch._make(field.pin_memory() for field in fields)
+    learner.step([batch], 1e-4, 1)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        losses = learner.step([batch], 1e-4, 2)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert torch.stack(list(losses.values())).isfinite().all()
+
+
 def test_a_bad_label_is_a_device_side_assert_that_names_it():
     code = """if True:
         import fastdet, fastdet.scenes, torch

@@ -82,7 +82,7 @@ def _dataset(path: Path, content: Any, problems: list[Problem]) -> Dataset:
     objects = Objects(
         rows[:, 0].astype(np.int64), rows[:, 1].astype(np.int64), rows[:, 2:6], rows[:, 6], rows[:, 7] != 0
     )
-    names = [str(category.get("name", category["id"])) for category in categories]
+    names = [str(category.get("name") or category["id"]).strip() for category in categories]
     file_names = [str(image.get("file_name", "")) for image in images]
     masks, ids = [item.get("segmentation") or None for item in items], [item.get("id") for item in items]
 

@@ -18,13 +18,14 @@ def read_image(path: Path, *, upright: bool = True) -> Pixels:
         raise ValueError(f"{path} is empty")
     try:
         pixels = cv2.imdecode(
-            data, cv2.IMREAD_COLOR | cv2.IMREAD_ANYDEPTH | (0 if upright else cv2.IMREAD_IGNORE_ORIENTATION)
+            data, cv2.IMREAD_ANYCOLOR | cv2.IMREAD_ANYDEPTH | (0 if upright else cv2.IMREAD_IGNORE_ORIENTATION)
         )
     except cv2.error as error:
         raise ValueError(f"{path} cannot be decoded: {error.err}") from error
     if pixels is None:
         raise ValueError(f"{path} is truncated, damaged, or not an image that OpenCV reads")
-    return pixels if pixels.dtype == np.uint8 else _to_8_bits(pixels)
+    pixels = pixels if pixels.dtype == np.uint8 else _to_8_bits(pixels)
+    return cv2.cvtColor(pixels, cv2.COLOR_GRAY2BGR) if pixels.ndim == 2 else pixels
 
 
 def _to_8_bits(pixels: Pixels) -> Pixels:

@@ -24,7 +24,7 @@ def find_description(folder: Path) -> Path | None:
     described = [
         path
         for path in map(Path, files_below(folder, {".yaml", ".yml"}, 1))
-        if re.search(rb"(?im)^\W*names\W*:", path.read_bytes())
+        if re.search(rb"(?i)(?:^|[\r\n])[^\w\r\n#]*names\W*:", path.read_bytes())
     ]
     if len(described) > 1:
         raise ValueError(f"{folder} has several descriptions, {', '.join(path.name for path in described)}; give one")

@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from fastdet.data.batches import Batch
 from fastdet.engine.recipe import Recipe
-from fastdet.models import Detector, Targets
+from fastdet.models import Detector, Targets, for_inference
 
 
 def fastest_precision(device: torch.device) -> str:
@@ -35,7 +35,9 @@ class Learner:
     def __init__(self, detector: Detector, recipe: Recipe, device: torch.device) -> None:
         self.detector, self.recipe, self.device = detector, recipe, device
         detector.to(device, memory_format=torch.channels_last).train()  # type: ignore[call-overload]
-        detector.freeze(recipe.freeze)
+        if recipe.freeze > len(stages := detector.stages()):
+            raise ValueError(f"freeze is {recipe.freeze}, but the backbone has {len(stages)} stages")
+        self._frozen = [stage.eval().requires_grad_(False) for stage in stages[: recipe.freeze]]
         self.average = copy.deepcopy(detector).eval().requires_grad_(False)
         self._live, self._averaged = (
             [tensor for tensor in model.state_dict().values() if tensor.is_floating_point()]
@@ -60,6 +62,9 @@ class Learner:
 
     def step(self, parts: Sequence[Batch], learning_rate: float, updates: int) -> dict[str, Tensor]:
         """Learn from one batch, and give its mean losses. Nothing here waits for the device."""
+        while self._frozen:  # only now, since `restore` may have brought their weights
+            stage = self._frozen.pop()
+            stage.forward = for_inference(stage, self.device).forward
         dtype, totals = getattr(torch, self.recipe.precision), dict[str, Tensor]()
         for index, part in enumerate(parts, 1):
             is_deferred = isinstance(self._loss, DistributedDataParallel) and index < len(parts)

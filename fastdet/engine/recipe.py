@@ -158,7 +158,7 @@ def choose_recipe(
     if is_fine_tuning or images < 10_000:
         chosen["batch"] = 16 if images >= 1000 else 8
     if is_fine_tuning:
-        chosen |= {"epochs": min(max(math.ceil(100_000 / images), 20), 100), "freeze": 2}
+        chosen |= {"epochs": min(max(math.ceil(100_000 / images), 20), 100), "freeze": 2 if images >= 1000 else 3}
     chosen["accumulate"] = 1 if "batch" in given else math.ceil(chosen["batch"] / ranks / 16)
     parts = ranks * given.get("accumulate", chosen["accumulate"])
     chosen["batch"] = math.ceil(chosen["batch"] / parts) * parts

@@ -68,12 +68,11 @@ def score(dataset: Dataset, results: Results, max_detections: int = 100) -> Eval
     limits = [*(limit for limit in (1, 10) if limit < max_detections), max_detections]
     scorer.params.max_dets = limits
     scorer.evaluate()
-    scorer.accumulate()
-    tables = scorer.eval or {}
-    precision, recall = (
-        tables["precision"][..., -1],
-        tables["recall"],
-    )  # [IoU, recall, class, size], [IoU, class, size, limit]
+    # Precision is needed at the last limit alone, and recall at no points. All of both would double a small job.
+    points, scorer.params.rec_thrs = scorer.params.rec_thrs, [0.0]
+    recall = _accumulated(scorer)["recall"]  # [IoU, class, size, limit]
+    scorer.params.rec_thrs, scorer.params.max_dets = points, limits[-1:]
+    precision = _accumulated(scorer)["precision"][..., 0]  # [IoU, recall, class, size]
 
     sizes = {"s": 1, "m": 2, "l": 3}
     parts = {"AP": precision[..., 0], "AP50": precision[0, ..., 0], "AP75": precision[5, ..., 0]}
@@ -93,6 +92,11 @@ def score(dataset: Dataset, results: Results, max_detections: int = 100) -> Eval
     return Evaluation(
         {name: _mean(part) for name, part in parts.items()}, per_class, best, len(dataset.image_ids), scorer
     )
+
+
+def _accumulated(scorer: hotcoco.COCOeval) -> dict[str, Any]:
+    scorer.accumulate()
+    return scorer.eval or {}
 
 
 def _mean(values: NDArray[np.float64]) -> float | None:

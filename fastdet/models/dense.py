@@ -17,12 +17,8 @@ class DenseDetector(Detector):
         outputs: tuple[Tensor, ...] = self.head(self.neck(self.backbone(self.padded(images))))
         return outputs
 
-    def freeze(self, stages: int) -> None:
-        parts: list[nn.Module] = self.backbone.parts()  # type: ignore[operator]
-        if stages > len(parts):
-            raise ValueError(f"freeze is {stages}, but the backbone has {len(parts)} stages")
-        for part in parts[:stages]:
-            part.eval().requires_grad_(False)
+    def stages(self) -> list[nn.Module]:
+        return list(self.backbone.parts())  # type: ignore[operator]
 
     def anchors(self, size: tuple[int, ...], like: Tensor) -> Tensor:
         return anchor_grid(padded_size((size[-2], size[-1])), self.strides, device=like.device)

@@ -73,8 +73,8 @@ class Detector(nn.Module, abc.ABC):
         """Show what `loss` would assign, for a batch of one image without padding."""
 
     @abc.abstractmethod
-    def freeze(self, stages: int) -> None:
-        """Keep the backbone's first stages as they are, statistics included, until the next `train()`."""
+    def stages(self) -> list[nn.Module]:
+        """Give the backbone's stages in order, for training to freeze the first."""
 
     def predict(self, images: Tensor, **options: Any) -> Detections:
         """Detect, in the images' pixels. The options are `fastdet.postprocess`'s, by default the model's own."""

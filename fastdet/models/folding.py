@@ -1,16 +1,18 @@
-"""A detector rebuilt for inference alone."""
+"""A detector, or a part of one, rebuilt for inference alone."""
 
 import copy
 import itertools
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from fastdet.models.blocks import ConvBlock, Focus
-from fastdet.models.detector import Detector
+
+Module = TypeVar("Module", bound=nn.Module)
 
 
-def for_inference(detector: Detector, device: torch.device | str = "cpu", *, portable: bool = False) -> Detector:
+def for_inference(detector: Module, device: torch.device | str = "cpu", *, portable: bool = False) -> Module:
     """Give a faster copy that cannot train: batch norm folded in, and channels last.
 
     On the CPU its activations are fused too, unless it is to be `portable`, for export.

@@ -14,6 +14,8 @@ GREY = RGB[..., 0]
     ("stored", "suffix", "expected"),
     [
         (GREY, ".png", np.dstack([GREY] * 3)),
+        (np.dstack([GREY, GREY]), ".png", np.dstack([GREY] * 3)),
+        (np.dstack([RGB, GREY]), ".webp", RGB[..., ::-1]),
         (np.dstack([RGB, GREY]), ".png", RGB[..., ::-1]),
         (GREY.astype(np.uint16) * 257, ".png", np.dstack([GREY] * 3)),
         (GREY.astype(np.uint16) * 257, ".tif", np.dstack([GREY] * 3)),
@@ -22,7 +24,7 @@ GREY = RGB[..., 0]
     ],
 )
 def test_grey_rgba_and_16_bits_become_bgr(tmp_path, stored, suffix, expected):
-    Image.fromarray(stored).save(path := tmp_path / f"größe 图{suffix}")
+    Image.fromarray(stored).save(path := tmp_path / f"größe 图{suffix}", lossless=True, exact=True)
     np.testing.assert_array_equal(read_image(path), expected)
 
 
