@@ -80,7 +80,7 @@ def _run(arguments: Sequence[str]) -> int:
 
 
 def _new_run(command: str) -> str:
-    from fastdet.data.sources import RUNS
+    from fastdet.data.layout import RUNS
 
     paths = (Path(RUNS, command if number == 1 else f"{command}-{number}") for number in itertools.count(1))
     return str(next(path for path in paths if not path.exists()))

@@ -7,6 +7,13 @@ from pathlib import Path
 
 SPLIT_WORDS = {"train": "train|training", "val": "val|valid|validation", "test": "test|testing"}
 UNSPLIT = "all"
+RUNS = "runs"  # the commands' default folder
+OUTPUT_MARK, RUN_MARK = ".fastdet-output", ".fastdet-run"  # a file in each folder that they fill
+
+
+def is_output(folder: Path) -> bool:
+    """What fastdet wrote is never to be read back as data."""
+    return folder.name == RUNS or (folder / OUTPUT_MARK).exists() or (folder / RUN_MARK).exists()
 
 
 def standard_split(name: str) -> str:
@@ -31,7 +38,7 @@ def files_below(folder: Path, suffixes: Collection[str], depth: int = 4) -> list
                 continue
             if os.path.splitext(entry.name)[1].lower() in suffixes:
                 found.append(entry.path)
-            elif depth > 1 and entry.is_dir():
+            elif depth > 1 and entry.is_dir() and not is_output(Path(entry.path)):
                 found += files_below(Path(entry.path), suffixes, depth - 1)
     return found
 

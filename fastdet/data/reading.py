@@ -1,5 +1,6 @@
 """A data set in any format, recognised as it comes from the labelling tool."""
 
+import logging
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +10,7 @@ from fastdet.data.dataset import Dataset
 from fastdet.data.layout import UNSPLIT, files_below, standard_split
 from fastdet.data.problems import Problem, refuse_errors
 from fastdet.data.voc import read_voc
-from fastdet.data.yolo import find_description, read_yolo
+from fastdet.data.yolo import find_description, is_description, read_yolo
 
 MOST_HELD_OUT = 5000
 
@@ -52,7 +53,16 @@ def read_for_training(data: str | Path) -> tuple[Dataset, Dataset, bool]:
     train = splits.pop("train" if "train" in splits else others[0])
     if not (~train.objects.is_crowd).any():
         raise ValueError(f"the training split of {data} has no objects")
+    log = logging.getLogger("fastdet")
+    for name in splits.keys() - {"val"}:
+        log.warning(
+            "%d images of %s are in neither the training nor the validation split, and go unused",
+            len(splits[name].image_ids),
+            data,
+        )
     if "val" in splits and splits["val"].image_ids:
+        if splits["val"].objects.is_crowd.all():
+            raise ValueError(f"the validation split of {data} has no objects")
         return train, splits["val"].in_pixels(), False
     # The seed is fixed, so that runs with other seeds are scored on the same images.
     order = np.random.default_rng(0).permutation(count := len(train.image_ids))
@@ -68,10 +78,13 @@ def _read_other_than_coco(data: Path, problems: list[Problem]) -> dict[str, Data
             return read_voc(
                 data.parent.parent if data.parent.name.lower() == "annotations" else data.parent, [str(data)], problems
             )
-        is_yolo = data.suffix.lower() in (".yaml", ".yml", ".txt", ".names", ".labels")
-        return read_yolo(data.parent, data, problems) if is_yolo else None
+        if is_description(data):
+            return read_yolo(data.parent, data, problems)
+        if data.suffix.lower() == ".txt":
+            raise ValueError(f"{data} describes no data set; give its folder")
+        return None
     json_files = [Path(file).name.lower() for file in files_below(data, {".json"}, 2)]
-    if any(name.startswith("instances") or "coco" in name for name in json_files):
+    if any(name.startswith("instances") or name.endswith(".coco.json") for name in json_files):
         return None
     description = find_description(data)
     if (description is None or description.suffix.lower() == ".txt") and (files := files_below(data, {".xml"})):

@@ -13,6 +13,7 @@ from typing import NamedTuple, TypeVar
 import cv2
 
 from fastdet.data.images import Pixels, read_image
+from fastdet.data.layout import is_output
 
 # HEIC is listed so that a phone's photos are named as unreadable, not passed over.
 IMAGE_SUFFIXES = {
@@ -47,8 +48,6 @@ VIDEO_SUFFIXES = {
     ".flv",
     ".3gp",
 }
-
-RUNS, OUTPUT_MARK = "runs", ".fastdet-output"  # the commands' default folder, and a file in each that they fill
 
 Sources = str | Path | Sequence[str | Path]
 T = TypeVar("T")
@@ -110,7 +109,7 @@ def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
     for path in sorted(path for path in folder.iterdir() if not path.name.startswith(".")):
         if not path.is_dir():
             yield path
-        elif path.name != RUNS and not (path / OUTPUT_MARK).exists():
+        elif not is_output(path):
             yield from _walk(path, seen)
 
 

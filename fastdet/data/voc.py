@@ -1,6 +1,8 @@
 """Pascal VOC's format: an XML file for each image."""
 
+import itertools
 import math
+import operator
 import os
 import re
 from collections import defaultdict
@@ -9,7 +11,7 @@ from xml.etree import ElementTree
 
 from fastdet.data.dataset import Dataset
 from fastdet.data.label_files import LabelledImage, dataset_of
-from fastdet.data.layout import files_below, read_lines, split_of, standard_split, stem_key
+from fastdet.data.layout import SPLIT_WORDS, files_below, read_lines, split_of, standard_split, stem_key
 from fastdet.data.problems import Problem
 from fastdet.data.sources import IMAGE_SUFFIXES
 
@@ -21,8 +23,12 @@ def read_voc(folder: Path, files: list[str], problems: list[Problem]) -> dict[st
             pictures[stem_key(os.path.basename(path))].append(path)
     classes: dict[str, tuple[int, str]] = {}  # by name in lower case: its label so far, and its first spelling
     images = list(filter(None, (_labelled(file, pictures, classes, problems) for file in files)))
+    owners: dict[str, str] = {}
+    for image in images:
+        if (other := owners.setdefault(image.path, image.label_file)) != image.label_file:
+            problems.append(Problem(Path(image.label_file), None, f"its image, {image.path}, also goes with {other}"))
     if len(files) > 1:
-        unlabelled = {path for own in pictures.values() for path in own} - {image.path for image in images}
+        unlabelled = {path for own in pictures.values() for path in own} - owners.keys()
         problems += (
             Problem(Path(path), None, "it has no usable XML file, and is left out", False)
             for path in sorted(unlabelled)
@@ -42,29 +48,52 @@ def _splits(
     folder: Path, images: list[LabelledImage], use_lists: bool, problems: list[Problem]
 ) -> dict[str, list[LabelledImage]]:
     splits: dict[str, list[LabelledImage]] = defaultdict(list)
-    sets = (
-        path
-        for path in map(Path, files_below(folder, {".txt"}))
-        if use_lists and path.parent.name.lower() in ("main", "imagesets")
-    )
-    lists = {standard_split(path.stem.lower()): path for path in sets}
-    if "trainval" in lists:
-        lists.setdefault("train", lists["trainval"])
-    by_stem, taken = {stem_key(os.path.basename(image.label_file)): image for image in images}, set()
-    for split in (split for split in ("val", "test", "train") if split in lists):  # trainval repeats val
-        for number, line in enumerate(map(str.strip, read_lines(lists[split])), 1):
-            name = PureWindowsPath(line).name.casefold()
-            if image := by_stem.get(name) or by_stem.get(stem_key(name)):
-                if not (lists[split].stem.lower() == "trainval" and image.path in taken):
-                    splits[split].append(image)
-                taken.add(image.path)
+    by_stem, listed = defaultdict[str, dict[str, LabelledImage]](dict), set()
+    for image in images:
+        by_stem[stem_key(os.path.basename(image.label_file))][image.label_file] = image
+    for split, path in _lists(folder) if use_lists else ():
+        root = path.parents[2 if path.parent.name.lower() == "main" else 1]
+        for number, line in enumerate(map(str.strip, read_lines(path)), 1):
+            entry = PureWindowsPath(line)
+            if namesakes := by_stem.get(entry.name.casefold()) or by_stem.get(stem_key(entry.name)):
+                file = _nearest(list(namesakes), str(root / "Annotations" / entry.as_posix().lstrip("/")))
+                if not (path.stem.lower() == "trainval" and file in listed):
+                    splits[split].append(namesakes[file])
+                listed.add(file)
             elif line:
-                problems.append(
-                    Problem(lists[split], number, f"{line:.80} has no usable XML file", is_error=split != "test")
-                )
-    for image in images if not splits else ():
+                problems.append(Problem(path, number, f"{line:.80} has no usable XML file", is_error=split != "test"))
+    unlisted = [image for image in images if image.label_file not in listed]
+    if listed and unlisted:
+        message = f"it is in no list of ImageSets, and is left out, as are {len(unlisted) - 1} more"
+        problems.append(Problem(Path(unlisted[0].label_file), None, message, is_error=False))
+    for image in () if listed else images:
         splits[split_of(Path(image.label_file).parent.relative_to(folder))].append(image)
     return splits
+
+
+def _lists(folder: Path) -> list[tuple[str, Path]]:
+    """VOCdevkit has a set for each year. trainval serves where train is missing, and comes last: it repeats val."""
+    paths = (
+        path for path in map(Path, files_below(folder, {".txt"})) if path.parent.name.lower() in ("main", "imagesets")
+    )
+    named = {(standard_split(path.stem.lower()), path.parent): path for path in paths}
+    lists = [(split, path) for (split, _), path in named.items() if split in SPLIT_WORDS]
+    return lists + [
+        ("train", path)
+        for (split, place), path in named.items()
+        if split == "trainval" and ("train", place) not in named
+    ]
+
+
+def _nearest(namesakes: list[str], like: str) -> str:
+    """Of files with one name, give that whose folders begin, and then end, most as those of `like` do."""
+
+    def closeness(path: str) -> tuple[int, int]:
+        own, other = (Path(name).parent.parts for name in (path, like))
+        first, last = (sum(itertools.takewhile(bool, map(operator.eq, own[::way], other[::way]))) for way in (1, -1))
+        return first, last
+
+    return namesakes[0] if len(namesakes) == 1 else max(namesakes, key=closeness)
 
 
 def _labelled(
@@ -86,14 +115,7 @@ def _labelled(
     if not (found := pictures.get(stem_key(path.name)) or pictures.get(stem_key(written))):
         problems.append(Problem(path, None, f"its image, {written or path.stem}, is missing"))
         return None
-    picture = max(
-        found,
-        key=lambda own: (
-            len(os.path.commonpath([own, file])),
-            split_of(Path(own)) == split_of(path),
-            own.endswith(written),
-        ),
-    )
+    picture = _nearest(sorted(found, key=lambda own: not own.endswith(written)), file)
     try:
         size = _number(root, "size/width"), _number(root, "size/height")
     except ValueError:

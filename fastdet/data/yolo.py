@@ -15,7 +15,7 @@ from fastdet.data.layout import SPLIT_WORDS, files_below, read_lines, split_of, 
 from fastdet.data.problems import Problem
 from fastdet.data.sources import IMAGE_SUFFIXES
 
-NAME_FILES = ("classes.txt", "obj.names", "_darknet.labels", "labels.txt")
+_DESCRIPTION = re.compile(r"(?i)(\.data|\.names|\.labels|/classes\.txt|/labels\.txt)$")
 _LAST_IMAGES = re.compile(r"(.*(?:^|/))images/")
 
 
@@ -28,13 +28,29 @@ def find_description(folder: Path) -> Path | None:
     ]
     if len(described) > 1:
         raise ValueError(f"{folder} has several descriptions, {', '.join(path.name for path in described)}; give one")
-    places = (folder / inner / name for inner in ("", "labels", "train") for name in NAME_FILES)
-    return described[0] if described else next(filter(Path.is_file, places), None)
+    if described:
+        return described[0]
+    files = (
+        Path(file)
+        for file in files_below(folder, {".data", ".names", ".labels", ".txt"}, 3)
+        if _DESCRIPTION.search(file)
+    )
+    return min(files, key=lambda path: (len(path.parts), path.suffix != ".data"), default=None)
+
+
+def is_description(path: Path) -> bool:
+    return path.suffix.lower() in (".yaml", ".yml") or bool(_DESCRIPTION.search(f"/{path.name}"))
 
 
 def read_yolo(folder: Path, description: Path | None, problems: list[Problem]) -> dict[str, Dataset]:
     settings = _settings(description)
-    splits = _listed_images(description, settings, problems) if description else {}
+    if not settings.keys() & SPLIT_WORDS:  # Darknet's lists
+        settings |= {
+            split: path.name
+            for path in map(Path, files_below(folder, {".txt"}, 1))
+            if (split := standard_split(path.stem)) in SPLIT_WORDS
+        }
+    splits = _listed_images(folder, description or folder, settings, problems)
     if not splits:
         splits = defaultdict(list)
         for path in files_below(folder, IMAGE_SUFFIXES):
@@ -46,6 +62,7 @@ def read_yolo(folder: Path, description: Path | None, problems: list[Problem]) -
         images[split] = [_labelled(path, finder.find(path), names, "kpt_shape" in settings, problems) for path in paths]
     _report_orphans(folder, finder, problems)
     if names is None:
+        problems.append(Problem(folder, None, "no file names its classes, so they go by their numbers", is_error=False))
         labels = (row[0] for own in images.values() for image in own for row in image.rows)
         names = list(map(str, range(int(max(labels, default=-1)) + 1)))
     return {split: dataset_of(description or folder, names, own) for split, own in images.items()}
@@ -54,6 +71,16 @@ def read_yolo(folder: Path, description: Path | None, problems: list[Problem]) -
 def _settings(description: Path | None) -> dict[str, Any]:
     if description is None:
         return {}
+    if description.suffix.lower() == ".data":  # Darknet's, with a line for each `key = path`
+        paths = {
+            standard_split(key.strip()): path.strip()
+            for key, _, path in (line.partition("=") for line in read_lines(description))
+        }
+        return (
+            paths
+            | {"names": None}
+            | _settings(_relocated(paths["names"], [], description.parent) if paths.get("names") else None)
+        )
     if description.suffix.lower() not in (".yaml", ".yml"):
         return {"names": [line.strip() for line in read_lines(description) if line.strip()]}
     try:
@@ -71,22 +98,21 @@ def _settings(description: Path | None) -> dict[str, Any]:
     return settings | {"names": names}
 
 
-def _listed_images(description: Path, settings: dict[str, Any], problems: list[Problem]) -> dict[str, list[str]]:
-    bases, splits = [description.parent / str(settings.get("path", "")), description.parent], dict[str, list[str]]()
+def _listed_images(
+    folder: Path, description: Path, settings: dict[str, Any], problems: list[Problem]
+) -> dict[str, list[str]]:
+    bases, splits = [folder / str(settings.get("path", "")), folder], dict[str, list[str]]()
     for split in SPLIT_WORDS:
         entries = settings.get(split) or []
         for entry in map(str, entries if isinstance(entries, list) else [entries]):
-            if (place := _relocated(entry, bases, description.parent)) is None:
+            if (place := _relocated(entry, bases, folder)) is None:
                 is_needed = split != "test" and entry not in ("null", "~")
                 problems.append(Problem(description, None, f"its {split} images, {entry}, are not there", is_needed))
             elif place.is_dir():
                 splits.setdefault(split, []).extend(files_below(place, IMAGE_SUFFIXES))
             else:
                 lines = filter(None, map(str.strip, read_lines(place)))
-                paths = (
-                    _relocated(line, [place.parent, *bases], description.parent) or place.parent / line
-                    for line in lines
-                )
+                paths = (_relocated(line, [place.parent, *bases], folder) or place.parent / line for line in lines)
                 splits.setdefault(split, []).extend(map(str, paths))
     return splits
 
@@ -95,7 +121,7 @@ def _relocated(written: str, bases: list[Path], home: Path) -> Path | None:
     """An export may name another machine's folders, so try ever shorter ends of the path below `home`."""
     path = PureWindowsPath(written)  # it takes either separator
     parts = [part for part in path.parts[bool(path.anchor) :] if part != ".."]
-    ends = [home.joinpath(*parts[start:]) for start in range(max(len(parts) - 1, 1))]
+    ends = [home.joinpath(*parts[start:]) for start in range(len(parts) - (len(parts) > 1 and not path.suffix))]
     as_written = [base / path.as_posix() for base in bases]
     # Roboflow writes ../train/images for what lies beside its file.
     return next(
@@ -133,7 +159,14 @@ def _report_orphans(folder: Path, finder: _LabelFinder, problems: list[Problem])
     )
     others = re.compile(rf"(?i)readme.*|license.*|({'|'.join([*SPLIT_WORDS.values(), 'classes', 'labels'])})\.txt")
     orphans = sorted(file for file in set(seen) - finder.used if not others.fullmatch(os.path.basename(file)))
-    problems += (Problem(Path(file), None, "its image is missing", is_error=not finder.used) for file in orphans)
+    message = "no split lists its image, or that is missing" if finder.used else "its image is missing"
+    problems += (Problem(Path(file), None, message, is_error=not finder.used) for file in orphans)
+    for place in (
+        place for place, own in finder.folders.items() if finder.used and finder.used.isdisjoint(own.values())
+    ):
+        problems.append(
+            Problem(Path(place), None, "none of its images has a label file, so all count as empty", is_error=False)
+        )
     if not finder.used and not orphans:
         problems.append(Problem(folder, None, "it has no label files, in labels/ or beside the images"))
 
@@ -170,7 +203,7 @@ def _numbers(line: str, *, may_be_title: bool) -> list[float]:
     is_number = [bool(re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", word)) for word in words]
     if all(is_number):
         return list(map(float, words))
-    if may_be_title and sum(is_number) < 3:
+    if may_be_title and not any(is_number):
         return []
     raise ValueError(f"{words[is_number.index(False)]!r} is not a number")
 

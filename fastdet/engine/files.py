@@ -7,7 +7,7 @@ import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from fastdet.data.sources import OUTPUT_MARK
+from fastdet.data.layout import OUTPUT_MARK
 
 DRAFT_PREFIX = ".fastdet-draft-"
 

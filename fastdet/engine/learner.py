@@ -55,10 +55,12 @@ class Learner:
             if recipe.optimizer == "sgd"
             else torch.optim.AdamW(groups, recipe.lr, fused=True)
         )
+        for weight in weights if recipe.optimizer == "sgd" else ():  # if it skipped the first, these would stay unset
+            self.optimizer.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
         self.scaler = torch.GradScaler(device.type, enabled=recipe.precision == "float16")
         self._loss: nn.Module = _Loss(detector)
         if torch.distributed.is_initialized():
-            self._loss = DistributedDataParallel(self._loss, broadcast_buffers=False)
+            self._loss = DistributedDataParallel(self._loss)
 
     def step(self, parts: Sequence[Batch], learning_rate: float, updates: int) -> dict[str, Tensor]:
         """Learn from one batch, and give its mean losses. Nothing here waits for the device."""

@@ -83,6 +83,10 @@ class Recipe:
         for name in "lr", "weight_decay", "warmup", "final_epochs", "freeze", "seed", "degrees", "shear":
             _check_range(name, getattr(self, name), 0)
         _check_range("eval_every", self.eval_every, 1)
+        if self.warmup + self.final_epochs > self.epochs:
+            raise ValueError(
+                f"warmup, {self.warmup}, and final_epochs, {self.final_epochs}, do not fit in {self.epochs} epochs"
+            )
         for name in "multi_scale", "scale":
             if not 0.05 <= (pair := getattr(self, name))[0] <= pair[1] <= 4:
                 raise ValueError(f"{name} is {pair} but must be [least,most], from 0.05 to 4")
@@ -167,7 +171,8 @@ def choose_recipe(
         raise ValueError(f"batch is {batch} but must be a multiple of {parts}: the devices times accumulate")
 
     steps = epochs * math.ceil(images / batch)
-    chosen |= {"warmup": min(5, epochs / 20), "final_epochs": min(15, epochs // 4)}
+    chosen["final_epochs"] = min(15, epochs // 4)
+    chosen["warmup"] = max(min(5, epochs / 20, epochs - (chosen | given)["final_epochs"]), 0)
     if is_fine_tuning or steps < SHORT_RUN:
         chosen |= {"optimizer": "adamw", "ema": min(chosen["ema"], 1 - 1 / max(steps / 20, 1))}
         chosen |= {"mixup": 0.0, "degrees": 0.0, "shear": 0.0, "scale": (0.5, 1.5), "multi_scale": (1.0, 1.0)}
@@ -179,4 +184,7 @@ def choose_recipe(
     # Validating an image takes about a third as long as training on one; this keeps it to a twentieth of the run.
     chosen["eval_every"] = min(math.ceil(val_images / images * 20 / 3), 10)
     chosen |= {name: tuple(value) if isinstance(value, list) else value for name, value in given.items()}
-    return Recipe(**chosen)
+    recipe = Recipe(**chosen)
+    if batch == parts and max(recipe.sides) <= STRIDE:
+        raise ValueError(f"batch norm needs more than one image of {STRIDE} pixels at a time; raise batch or size")
+    return recipe

@@ -14,6 +14,7 @@ import yaml
 from torch import Tensor
 
 from fastdet.data.batches import Batch
+from fastdet.data.layout import RUN_MARK
 from fastdet.engine.files import DRAFT_PREFIX, replacing
 from fastdet.engine.weights import METADATA_KEY, description_json, parse_description, save
 from fastdet.engine.writers import draw
@@ -45,7 +46,9 @@ class RunFolder:
         self.events = path / f"events.out.tfevents.{time.time_ns()}"
 
     def check_empty(self) -> None:
-        if self.path.exists() and any(not entry.name.startswith(DRAFT_PREFIX) for entry in self.path.iterdir()):
+        if self.path.exists() and any(
+            not entry.name.startswith((DRAFT_PREFIX, RUN_MARK)) for entry in self.path.iterdir()
+        ):
             advice = "pass --resume to go on with its run, or " if self.config.exists() else ""
             raise FileExistsError(f"{self.path} is not empty; {advice}choose another --out")
 
@@ -56,6 +59,8 @@ class RunFolder:
             raise ValueError(f"{self.config} is damaged: {error}") from error
 
     def begin(self, config: dict[str, Any]) -> None:
+        self.path.mkdir(parents=True, exist_ok=True)
+        (self.path / RUN_MARK).touch()
         for draft in self.path.glob(f"{DRAFT_PREFIX}*"):  # of a run that was killed
             shutil.rmtree(draft)
         with replacing(self.config) as draft:

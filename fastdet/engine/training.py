@@ -91,10 +91,10 @@ def train(
 
 
 def _resumed(folder: RunFolder, given: dict[str, Any]) -> dict[str, Any]:
-    """The data may have moved, since its labels are compared."""
+    """The data may have moved, since its labels are compared. Until an epoch is saved, anything may change."""
     stored = folder.read_config()
     for name, value in json.loads(json.dumps(given)).items():
-        if name != "data" and stored.get(name) != value:
+        if name != "data" and folder.state.exists() and stored.get(name) != value:
             raise ValueError(
                 f"the run in {folder.path} has {name} {stored.get(name)}, not {value}; "
                 f"to change it, start a new run from {folder.last}"
@@ -123,7 +123,7 @@ def _prepare(
         log.warning(
             "the data has no validation split, so a seeded one of %d images is held out, and %d are trained on", *counts
         )
-    digest = _digest(training)
+    digest = _digest(training) + _digest(validation)
     if state and state.data_digest != digest:
         raise ValueError(f"the labels in {given['data']} are not those that the run in {folder.path} began with")
 

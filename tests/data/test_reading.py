@@ -104,6 +104,54 @@ def test_a_yolo_description_with_any_line_ending(tmp_path, ending):
     assert read_all(tmp_path, [])["train"].class_names == ["no", "1.50"]
 
 
+def test_voc_with_names_that_folders_and_years_share(tmp_path):
+    for year, lists in ("VOC2007", {"train": "a/0", "val": "b/0"}), ("VOC2012", {"trainval": "b/0"}):
+        for image, part in enumerate("ab"):
+            shapes.voc(tmp_path / year / "Annotations", [shapes.rows_of(image)], part)
+            shapes.picture(tmp_path / year / "JPEGImages" / part / "0.png", [])
+            (tmp_path / year / "Annotations" / part / "0.png").unlink()
+        (tmp_path / year / "ImageSets" / "Main").mkdir(parents=True)
+        for split, entry in lists.items():
+            (tmp_path / year / "ImageSets" / "Main" / f"{split}.txt").write_text(entry)
+    splits = read_all(tmp_path, problems := [])
+    assert splits["train"].file_names == [
+        f"{tmp_path}/VOC2007/JPEGImages/a/0.png",
+        f"{tmp_path}/VOC2012/JPEGImages/b/0.png",
+    ]
+    assert [rows_in(splits["train"], 0)[0][1], rows_in(splits["val"])[0][1]] == [4, 7]
+    assert ["VOC2012/Annotations/a/0.xml: it is in no list" in str(problem) for problem in problems] == [True]
+
+
+@pytest.mark.parametrize(
+    ("given", "has_data_file"), [("", True), ("obj.data", True), ("", False), ("pets.names", False)]
+)
+def test_darknets_layout(tmp_path, given, has_data_file):
+    shapes.yolo(tmp_path, list(map(shapes.rows_of, range(3))))
+    (tmp_path / "classes.txt").rename(tmp_path / "pets.names")
+    (tmp_path / "train.txt").write_text("data/images/0.png\n")
+    (tmp_path / "valid.txt").write_text("data/images/1.png\ndata/images/2.png")
+    if has_data_file:
+        (tmp_path / "obj.data").write_text(
+            "classes = 2\ntrain = data/train.txt\nvalid = data/valid.txt\nnames = data/pets.names\n"
+        )
+    train, validation, _ = read_for_training(tmp_path / given)
+    assert (train.image_ids, validation.image_ids, train.class_names) == (["0"], ["1", "2"], shapes.NAMES)
+    with pytest.raises(ValueError, match="give its folder"):
+        read_for_training(tmp_path / "train.txt")
+
+
+def test_images_that_would_teach_nothing_are_pointed_out(tmp_path, caplog):
+    for split in "train", "batch1":
+        shapes.yolo(tmp_path, [shapes.rows_of(0)], split)
+    (tmp_path / "classes.txt").rename(tmp_path / "labels" / "train" / "classes.txt")
+    assert read_for_training(tmp_path)[0].class_names == shapes.NAMES
+    assert "1 images of" in caplog.text
+    shapes.picture(tmp_path / "images" / "val" / "0.png", [])
+    assert [problem.file.name for problem in engine.check(tmp_path).problems] == ["val"]
+    with pytest.raises(ValueError, match=r"validation split .* has no objects"):
+        read_for_training(tmp_path)
+
+
 def test_voc_with_fractions_odd_flags_and_lists(tmp_path):
     shapes.voc(tmp_path / "Annotations", [[], [], []])
     part = "<difficult>Unspecified</difficult><part><name>head</name><bndbox><xmin>1</xmin></bndbox></part>"
@@ -150,6 +198,7 @@ def test_yolo_rows_as_people_save_them(tmp_path, text):
         ("1 0.5 0.5 nan 0.1", "coordinates must be shares"),
         ("1 0.5 0.5 0.1", "a row must be a class with"),
         ("dog 0.5 0.5 0.1 0.1", "'dog' is not a number"),
+        ("cat .5 .5", "'cat' is not a number"),
     ],
 )
 def test_a_bad_yolo_row_is_named_by_its_line(tmp_path, row, message):

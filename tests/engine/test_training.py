@@ -73,7 +73,12 @@ def test_fine_tuning_learns_and_leaves_all_its_files(tmp_path, data, nano_weight
 
 
 @pytest.mark.parametrize(
-    "options", [{"optimizer": "sgd", "accumulate": 2, "multi_scale": [0.7, 1.3], "mixup": 1}, {"freeze": 2}]
+    "options",
+    [
+        {"optimizer": "sgd", "accumulate": 2, "multi_scale": [0.7, 1.3], "mixup": 1},
+        {"freeze": 2},
+        {"optimizer": "sgd", "precision": "float16"},
+    ],
 )
 def test_a_run_stopped_at_any_write_resumes_bit_for_bit(tmp_path, data, monkeypatch, options):
     options, replace, writes = QUICK | options | {"epochs": 2}, Path.replace, []
@@ -114,6 +119,13 @@ def test_a_killed_command_resumes_to_the_result_of_any_worker_count(tmp_path, da
     assert not (out / "batch_3_1.jpg").exists()
     engine.train(out=out, resume=True, workers=1, device="cpu")
     assert_same_outcome(tmp_path / "whole", out)
+
+
+def test_a_run_inside_its_data_is_not_read_as_data(tmp_path):
+    shapes.yolo(tmp_path, list(map(shapes.rows_of, range(3))))
+    for _ in range(2):
+        engine.train(tmp_path, out=tmp_path / "train", resume=True, **QUICK | {"epochs": 1})
+    assert engine.check(tmp_path).images == 3
 
 
 def test_resuming_refuses_other_settings_or_labels(tmp_path):
