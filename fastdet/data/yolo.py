@@ -1,5 +1,6 @@
 """YOLO's format: a text file for each image, with a row for each box or polygon, in shares of the image's size."""
 
+import itertools
 import math
 import os
 import re
@@ -44,12 +45,8 @@ def is_description(path: Path) -> bool:
 
 def read_yolo(folder: Path, description: Path | None, problems: list[Problem]) -> dict[str, Dataset]:
     settings = _settings(description)
-    if not settings.keys() & SPLIT_WORDS:  # Darknet's lists
-        settings |= {
-            split: path.name
-            for path in map(Path, files_below(folder, {".txt"}, 1))
-            if (split := standard_split(path.stem)) in SPLIT_WORDS
-        }
+    if not settings.keys() & SPLIT_WORDS:
+        settings |= _darknet_lists(folder)
     splits = _listed_images(folder, description or folder, settings, problems)
     if not splits:
         splits = defaultdict(list)
@@ -66,6 +63,13 @@ def read_yolo(folder: Path, description: Path | None, problems: list[Problem]) -
         labels = (row[0] for own in images.values() for image in own for row in image.rows)
         names = list(map(str, range(int(max(labels, default=-1)) + 1)))
     return {split: dataset_of(description or folder, names, own) for split, own in images.items()}
+
+
+def _darknet_lists(folder: Path) -> dict[str, str]:
+    """train.txt and the like, unless they are the labels of an image of that name."""
+    images = set(map(stem_key, files_below(folder, IMAGE_SUFFIXES, 1)))
+    lists = (Path(file) for file in files_below(folder, {".txt"}, 1) if stem_key(file) not in images)
+    return {split: path.name for path in lists if (split := standard_split(path.stem)) in SPLIT_WORDS}
 
 
 def _settings(description: Path | None) -> dict[str, Any]:
@@ -121,12 +125,9 @@ def _relocated(written: str, bases: list[Path], home: Path) -> Path | None:
     """An export may name another machine's folders, so try ever shorter ends of the path below `home`."""
     path = PureWindowsPath(written)  # it takes either separator
     parts = [part for part in path.parts[bool(path.anchor) :] if part != ".."]
-    ends = [home.joinpath(*parts[start:]) for start in range(len(parts) - (len(parts) > 1 and not path.suffix))]
-    as_written = [base / path.as_posix() for base in bases]
-    # Roboflow writes ../train/images for what lies beside its file.
-    return next(
-        filter(Path.exists, [ends[0], *as_written, *ends] if written.startswith("..") else as_written + ends), None
-    )
+    ends = (home.joinpath(*parts[start:]) for start in range(len(parts) - (len(parts) > 1 and not path.suffix)))
+    beside = itertools.islice(ends, written.startswith(".."))  # Roboflow writes ../train/images for ./train/images
+    return next(filter(Path.exists, itertools.chain(beside, (base / path.as_posix() for base in bases), ends)), None)
 
 
 class _LabelFinder:

@@ -140,6 +140,12 @@ def test_darknets_layout(tmp_path, given, has_data_file):
         read_for_training(tmp_path / "train.txt")
 
 
+def test_the_labels_of_a_photo_of_a_train_are_no_list(tmp_path):
+    shapes.picture(tmp_path / "train.png", [])
+    (tmp_path / "train.txt").write_text("0 0.5 0.5 0.5 0.5")
+    assert rows_in(read_split(tmp_path)) == [("0", 20, 16, 60, 48)]
+
+
 def test_images_that_would_teach_nothing_are_pointed_out(tmp_path, caplog):
     for split in "train", "batch1":
         shapes.yolo(tmp_path, [shapes.rows_of(0)], split)
