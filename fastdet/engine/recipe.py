@@ -32,7 +32,7 @@ class Recipe:
         final_lr: The last one, as a share of the peak.
         weight_decay: For all but norms and biases.
         warmup: The epochs over which the rate rises.
-        final_epochs: The last ones, without Mosaic and MixUp, at the last rate, and with YOLOX's L1 loss.
+        final_epochs: The last ones, without Mosaic, MixUp or SSD's crops, at the last rate, and with YOLOX's L1 loss.
         ema: The decay of the average of the weights, which is what is scored and saved.
         precision: float32, bfloat16 or float16; by default the fastest on the device.
         freeze: How many of the backbone's first stages stay as they are.
@@ -115,7 +115,7 @@ class Recipe:
         order = np.resize(np.random.default_rng([self.seed, epoch, 0]).permutation(images), steps * self.batch)
         augmentation = Augmentation(*(getattr(self, name) for name in Augmentation._fields))
         if self.is_final(epoch):
-            augmentation = augmentation._replace(mosaic=0)
+            augmentation = augmentation._replace(mosaic=0, ssd=False)
         for step in range(steps):
             size = self._size_at((epoch * steps + step) // STEPS_A_SIZE)
             for index in range(rank * self.accumulate, (rank + 1) * self.accumulate):
@@ -179,8 +179,7 @@ def choose_recipe(
     if given.get("optimizer", chosen["optimizer"]) == "sgd":
         chosen |= {"lr": 0.01 * batch / 64, "weight_decay": 5e-4}
     else:
-        chosen |= {"lr": chosen.get("adamw_lr", 2e-3) / (2 if is_fine_tuning else 1), "weight_decay": 0.05}
-    chosen.pop("adamw_lr", None)
+        chosen |= {"lr": 1e-3 if is_fine_tuning or chosen["freeze"] else 2e-3, "weight_decay": 0.05}
     # Validating an image takes about a third as long as training on one; this keeps it to a twentieth of the run.
     chosen["eval_every"] = min(math.ceil(val_images / images * 20 / 3), 10)
     chosen |= {name: tuple(value) if isinstance(value, list) else value for name, value in given.items()}

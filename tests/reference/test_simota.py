@@ -7,8 +7,9 @@ from torch.nn.functional import binary_cross_entropy, one_hot
 import fastdet
 from fastdet import scenes
 from fastdet.contract.simota import Problem
+from fastdet.reference.assignment import each_image
 from fastdet.reference.near_ties import unexplained_anchors
-from fastdet.reference.simota import each_image, score_pairs
+from fastdet.reference.simota import score_pairs
 
 
 def test_the_cost_is_the_bce_over_every_class_plus_the_iou_term():
