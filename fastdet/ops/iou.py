@@ -31,12 +31,7 @@ def box_iou(
     # A registered op has only a backward pass: forward mode would silently get zeros from it.
     if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
         return reference.box_iou(boxes1, boxes2, kind=kind, aligned=aligned, box_format=box_format)
-    is_plain = not torch.compiler.is_compiling() and type(boxes1) is type(boxes2) is Tensor
-    if is_plain and not (boxes1.requires_grad or boxes2.requires_grad):
-        with torch._C._AutoDispatchBelowAutograd():  # on small inputs, autograd's layer is a third of the call
-            scores: Tensor = _op(boxes1, boxes2, kind, aligned, box_format)
-    else:
-        scores = _op(boxes1, boxes2, kind, aligned, box_format)
+    scores: Tensor = _op(boxes1, boxes2, kind, aligned, box_format)
     return scores
 
 

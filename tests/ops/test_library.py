@@ -3,10 +3,12 @@
 import inspect
 import multiprocessing
 import os
+import re
 import sys
 
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_leaves
 
 import fastdet
@@ -96,6 +98,48 @@ def test_only_iou_has_a_gradient(name):
 def test_lazily_negated_views_are_read_by_value(name):
     call = calls.example(name)
     assert_identical(call.run(*(torch._neg_view(-tensor) for tensor in call.tensors)), call.run())
+
+
+def under_a_dispatch_mode(run, tensors):
+    return make_fx(run)(*tensors).code
+
+
+def under_a_function_mode(run, tensors):
+    seen = []
+
+    class Record(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, arguments=(), options=None):
+            seen.append(str(function))
+            return function(*arguments, **options or {})
+
+    with Record():
+        run(*tensors)
+    return " ".join(seen)
+
+
+def under_the_tracer(run, tensors):
+    return str(torch.jit.trace(run, tensors, check_trace=False).graph)
+
+
+def under_the_profiler(run, tensors):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        run(*tensors)
+    return " ".join(event.name for event in profile.events())
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
+@pytest.mark.parametrize("watch", [under_a_dispatch_mode, under_a_function_mode, under_the_tracer, under_the_profiler])
+def test_whatever_watches_ops_sees_them(watch):
+    call = calls.example("box_iou")
+    assert re.search("fastdet(.|::)box_iou", watch(lambda a, b: call.run(a, b), call.tensors))
+
+
+@pytest.mark.parametrize("name", calls.NEVER_WAITING)
+def test_meta_tensors_give_the_shapes(name):
+    call = calls.example(name)
+    results = call.run(*(tensor.to("meta") for tensor in call.tensors)), call.run()
+    on_meta, on_cpu = ([(field.shape, field.dtype) for field in tree_leaves(result)] for result in results)
+    assert on_meta == on_cpu
 
 
 def run_all(examples):
