@@ -40,7 +40,7 @@ def render(
     height, width = canvas.shape[:2]
     mirror = _matrix(-1, 1, width, 0) if random.random() < settings.flip else np.eye(3)
     if settings.ssd:
-        rows = _expand_and_crop(canvas, fill, first, mirror, random)
+        rows = _expand_and_crop(canvas, fill, first, mirror, settings.scale, random)
     elif random.random() < settings.mosaic:
         rows = _mosaic(canvas, fill, first, another, mirror @ _affine(width, height, settings, random), random)
         if random.random() < settings.mixup:
@@ -135,14 +135,16 @@ def _mix_up(canvas: Pixels, fill: int, source: Source, random: Generator) -> Row
     return _paste(canvas, fill, source, matrix @ _fit(source[0], canvas), weight=0.5)
 
 
-def _expand_and_crop(canvas: Pixels, fill: int, source: Source, mirror: Matrix, random: Generator) -> Rows:
-    """SSD's: zoom out up to four times, then crop so that some box overlaps enough. Those centred in it stay."""
+def _expand_and_crop(
+    canvas: Pixels, fill: int, source: Source, mirror: Matrix, zoom: tuple[float, float], random: Generator
+) -> Rows:
+    """SSD's: expand, then crop so that some box overlaps enough, within `zoom`. Boxes centred in the crop stay."""
     pixels, rows = source
     size = np.array(pixels.shape[1::-1], np.float64)
-    extent = size * (random.uniform(1, 4) if random.random() < 0.5 else 1)
+    extent = size * (random.uniform(1, max(1 / zoom[0], 1)) if random.random() < 0.5 else 1)
     origin, least_iou = (size - extent) * random.random(2), random.choice([np.nan, 0, 0.1, 0.3, 0.5, 0.7, 0.9])
     # Fifty tries at once.
-    sides = random.uniform(0.3, 1, (50, 1, 2)) * extent
+    sides = random.uniform(min(1 / zoom[1], 1), 1, (50, 1, 2)) * extent
     low = origin + random.random((50, 1, 2)) * (extent - sides)
     centres, areas = (rows[:, :2] + rows[:, 2:4]) / 2, (rows[:, 2:4] - rows[:, :2]).prod(1)
     inside = np.minimum(centres - low, low + sides - centres).min(2) > 0

@@ -39,7 +39,7 @@ class Recipe:
         multi_scale: The [least,most] factor on the size, drawn anew every ten steps.
         mosaic: The share of samples that are mosaics of four images.
         mixup: The share of those that have a fifth blended in.
-        scale: The [least,most] zoom of a mosaic.
+        scale: The [least,most] zoom of a mosaic, or of SSD's expanding and cropping.
         degrees: Its greatest rotation.
         shear: Its greatest shear, in degrees.
         translate: Its greatest shift, as a share of the size.

@@ -21,7 +21,15 @@ class Entry(NamedTuple):
 
 
 _TINY = {"scale": (0.5, 1.5), "mixup": 0.0, "multi_scale": (0.77, 1.54)}  # 320 to 640 pixels
-_YOLOV1 = {"ssd": True, "mosaic": 0.0, "mixup": 0.0, "multi_scale": (0.5, 1.5), "epochs": 150, "freeze": 2}
+_YOLOV1 = {
+    "ssd": True,
+    "mosaic": 0.0,
+    "mixup": 0.0,
+    "multi_scale": (0.5, 1.5),
+    "epochs": 150,
+    "freeze": 2,
+    "scale": (0.25, 3.3),
+}
 
 CATALOGUE = {
     "yolox-nano": Entry(
