@@ -36,6 +36,27 @@ FASTDET_INLINE float log(float x) { return ::logf(x); }
 FASTDET_INLINE float atan(float x) { return ::atanf(x); }
 FASTDET_INLINE double atan(double x) { return ::atan(x); }
 
+// For class scores, never for an IoU. The GPU's own approximations are within 2 ulp, at a fifth of the cost.
+template <class T> FASTDET_INLINE T quick_exp(T x) { return exp(x); }
+template <class T> FASTDET_INLINE T quick_divide(T a, T b) { return a / b; }
+template <class T> FASTDET_INLINE T quick_sqrt(T x) { return sqrt(x); }
+#ifdef __CUDA_ARCH__
+#define FASTDET_APPROXIMATE(instruction, x) asm(instruction ".approx.ftz.f32 %0, %0;" : "+f"(x))
+FASTDET_INLINE float quick_exp(float x) {
+  x *= 1.44269504f;
+  FASTDET_APPROXIMATE("ex2", x);
+  return x;
+}
+FASTDET_INLINE float quick_divide(float a, float b) {
+  FASTDET_APPROXIMATE("rcp", b);
+  return a * b;
+}
+FASTDET_INLINE float quick_sqrt(float x) {
+  FASTDET_APPROXIMATE("sqrt", x);
+  return x;
+}
+#endif
+
 // Unlike min and max, these keep a NaN.
 template <class T> FASTDET_INLINE T at_least(T x, T low) { return select(x < low, low, x); }
 template <class T> FASTDET_INLINE T at_most(T x, T high) { return select(x > high, high, x); }

@@ -39,7 +39,7 @@ struct Scoring {
   // 1 - p: either 0 or at least 2^-24.
   template <class T> FASTDET_INLINE T complement(T cls, T objectness) const {
     const T product = times_probability(objectness, cls);
-    return T(1) - (has_objectness ? sqrt(product) : product);
+    return at_least(T(1) - (has_objectness ? quick_sqrt(product) : product), T(0));
   }
 
   // -log p, taken factor by factor: p itself underflows long before the cap.
@@ -55,7 +55,7 @@ struct Scoring {
   }
 
   template <class T> FASTDET_INLINE T times_probability(T factor, T score) const {
-    return from_logits ? factor / (T(1) + exp(-score)) : factor * clamp_probability(score);
+    return from_logits ? quick_divide(factor, T(1) + quick_exp(-score)) : factor * clamp_probability(score);
   }
 };
 

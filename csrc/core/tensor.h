@@ -1,6 +1,8 @@
 // A strided view of the caller's memory, in any dtype.
 #pragma once
 
+#include <type_traits>
+
 #include "core/maths.h"
 
 #ifdef __CUDACC__
@@ -73,13 +75,18 @@ template <class Use> FASTDET_INLINE void with_data(const Tensor& t, Use use) {
 
 FASTDET_INLINE int bytes_of(DType dtype) { return 0x112488224 >> 4 * int(dtype) & 15; }  // a digit each, from the right
 
-// The addresses are worked out before the branch on dtype, or a CUDA kernel would keep a set for each.
+// Reads the first `count` values. The addresses are worked out before the branch on dtype, or a CUDA kernel
+// would keep a set for each.
 template <class Real, int N>
-FASTDET_INLINE void read_run(const Tensor& t, int64_t offset, int64_t stride, Real (&values)[N]) {
+FASTDET_INLINE void read_run(const Tensor& t, int64_t offset, int64_t stride, Real (&values)[N], int count = N) {
   const char* first = static_cast<const char*>(t.data) + offset * bytes_of(t.dtype);
   const int64_t step = stride * bytes_of(t.dtype);
   with_data(t, [&](auto* type) {
-    for (int i = 0; i < N; ++i) values[i] = Real(*reinterpret_cast<decltype(type)>(first + i * step));
+    std::decay_t<decltype(*type)> stored[N] = {};  // converting each at once would make the next load wait
+    for (int i = 0; i < N; ++i) {
+      if (i < count) stored[i] = *reinterpret_cast<decltype(type)>(first + i * step);
+    }
+    for (int i = 0; i < N; ++i) values[i] = i < count ? Real(stored[i]) : values[i];
   });
 }
 

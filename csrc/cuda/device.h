@@ -33,7 +33,8 @@ constexpr uint32_t kAllLanes = 0xffffffff;
 FASTDET_DEVICE uint32_t ballot(bool vote) { return __ballot_sync(kAllLanes, vote); }
 FASTDET_DEVICE int count_bits(uint32_t bits) { return __popc(bits); }
 FASTDET_DEVICE int lowest_bit(uint32_t bits) { return __ffs(bits) - 1; }
-FASTDET_DEVICE int bits_before_lane(uint32_t bits) { return __popc(bits & ((1u << lane_index()) - 1)); }
+FASTDET_DEVICE uint32_t lanes_before() { return (1u << lane_index()) - 1; }
+FASTDET_DEVICE int bits_before_lane(uint32_t bits) { return __popc(bits & lanes_before()); }
 
 // The value that `lane` (modulo 32) passed.
 template <class T> FASTDET_DEVICE T shuffle(T value, int lane) {

@@ -5,25 +5,26 @@
 
 namespace fastdet::cuda {
 
-// Every Step-th class score of an anchor from `first` on; `filler` past the last class.
-template <int Step, int N>
-FASTDET_DEVICE void read_classes(const Tensor& cls, int64_t image, int64_t anchor, int64_t first, float filler,
-                                 float (&scores)[N]) {
-  for (float& score : scores) score = filler;
-  if (first + (N - 1) * Step < cls.size[2])
-    return read_run(cls, offset_of(cls, image, anchor, first), Step * cls.stride[2], scores);
-#pragma unroll
-  for (int i = 0; i < N - 1; ++i) {
-    if (first + i * Step < cls.size[2]) scores[i] = element<float>(cls, image, anchor, first + i * Step);
-  }
-}
+constexpr int kClassesInFlight = 10;  // loads that a thread starts before it waits for one
+constexpr int kLanesPerRow = 8;       // which read a full 32-byte sector of float32 at a time
 
-// Each lane that `wants` it gets the Fold of its anchor's classes; `add(fold, scores, extra)` takes in N
-// of them. Eight lanes read one row: a full 32-byte sector of float32 at a time.
-template <class Fold, int N, class Add>
+// Every `step`-th class score of an anchor from `first` on: `count` of them, then `filler`.
+struct ClassRun {
+  int32_t anchor, first, step, count;
+  float scores[kClassesInFlight];
+
+  FASTDET_DEVICE ClassRun(const Tensor& cls, int64_t image, int32_t anchor, int32_t first, int32_t step, float filler)
+      : anchor(anchor), first(first), step(step), count((int32_t(cls.size[2]) - first + step - 1) / step) {
+    for (float& score : scores) score = filler;
+    read_run(cls, offset_of(cls, image, anchor, first), step * cls.stride[2], scores, count);
+  }
+};
+
+// Each lane that `wants` it gets the Fold of its anchor's classes; `add(fold, run, extra)` takes in some of them.
+template <class Fold, class Add>
 FASTDET_DEVICE Fold fold_classes(const Tensor& cls, int64_t image, bool wants, int32_t anchor, float filler,
                                  float own_extra, Add add) {
-  constexpr int kLanesPerRow = 8, kRowsPerWarp = kWarp / kLanesPerRow;
+  constexpr int kRowsPerWarp = kWarp / kLanesPerRow;
   Fold result = Fold::empty();
   for (uint32_t pending = ballot(wants); pending;) {
     const int turn = pending >> lane_index() & 1 ? bits_before_lane(pending) : kRowsPerWarp;
@@ -35,11 +36,9 @@ FASTDET_DEVICE Fold fold_classes(const Tensor& cls, int64_t image, bool wants, i
     const float extra = shuffle(own_extra, max(owner, 0));
 
     Fold fold = Fold::empty();
-    for (int64_t first = lane_index() % kLanesPerRow; owner >= 0 && first < cls.size[2]; first += N * kLanesPerRow) {
-      float scores[N];
-      read_classes<kLanesPerRow>(cls, image, row, first, filler, scores);
-      add(fold, scores, extra);
-    }
+    for (int32_t first = lane_index() % kLanesPerRow; owner >= 0 && first < cls.size[2];
+         first += kClassesInFlight * kLanesPerRow)
+      add(fold, ClassRun(cls, image, row, first, kLanesPerRow, filler), extra);
     fold = merge_lanes<kLanesPerRow>(fold);
     fold = shuffle(fold, turn * kLanesPerRow);
     if (turn < kRowsPerWarp) result = fold;

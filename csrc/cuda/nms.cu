@@ -1,72 +1,123 @@
-// nms and batched_nms: one launch for a small input; a sort and a launch for each chunk for a large one.
+// nms and batched_nms: a sort, then two launches for each chunk. In the first, the whole GPU compares the
+// chunk with itself and with the boxes kept so far. In the second, one block settles it by those bits alone.
 #include "core/workspace.h"
 #include "cuda/nms.h"
 
 namespace fastdet::cuda {
 namespace {
 
-constexpr int64_t kMostForOneBlock = 4 * kNmsThreads;
+constexpr int kGroups = 32, kChunk = kGroups * kWarp;  // a group is a warp's worth of boxes
+constexpr int kWarps = 8, kThreads = kWarps * kWarp;
+constexpr int kMostKeptSlices = 224;    // warps that share one group's tests against the kept boxes
+constexpr int kMostToCount = 24 << 10;  // beyond this, torch's radix sort is faster than counting
+constexpr int kCountingWarps = 32;
 
-template <class Real> struct Boxes {
-  const Nms& op;
-
-  FASTDET_DEVICE Entry<Real> entry(int32_t index) const {
-    return make_entry(read_box<Real>(op.boxes, 0, index),
-                      op.classes.data ? element<int64_t>(op.classes, 0, 0, index) : 0);
+// A box's place is the number of boxes that outrank it. The block's warps share out the counting for one group.
+__global__ void __launch_bounds__(kCountingWarps* kWarp) sort_by_counting(const Tensor scores, int64_t* order) {
+  using Order = Ranking<float>;
+  const int32_t total = int32_t(scores.size[2]), index = int32_t(block_index()) * kWarp + lane_index();
+  const auto rank_at = [&](int32_t i) {
+    return i < total ? Order::by_score(element<float>(scores, 0, 0, i), i) : Order::kNone;
+  };
+  auto& staged = shared<Aligned<Order::Rank[kWarp]>[kCountingWarps]>()[warp_index()].value;
+  const Order::Rank own = rank_at(index);
+  int32_t ahead = 0;
+  for (int32_t first = warp_index() * kWarp; first < total; first += kCountingWarps * kWarp) {
+    staged[lane_index()] = rank_at(first + lane_index());
+    sync_warp();  // the ranks are staged
+#pragma unroll
+    for (int i = 0; i < kWarp; ++i) ahead += staged[i] < own;
+    sync_warp();  // and read, before the next are
   }
-};
-
-template <class Real> __global__ void __launch_bounds__(kNmsThreads) suppress_all(const Nms op) {
-  const Boxes<Real> boxes{op};
-  const Suppressor<Real, Boxes<Real>> suppressor{boxes, op.kind, Real(op.threshold), op.kept};
-  const auto rank_at = [&](int32_t i) { return Ranking<float>::by_score(element<float>(op.scores, 0, 0, i), i); };
-  const int64_t count = suppressor.run(int32_t(op.boxes.size[1]), rank_at, INT32_MAX, op.boxes.size[1]);
-  if (thread_index() == 0) *op.count = count;
+  auto& counts = shared<int32_t[kCountingWarps][kWarp]>();
+  counts[warp_index()][lane_index()] = ahead;
+  sync_block();  // every warp has counted
+  if (warp_index() > 0 || index >= total) return;
+  for (int warp = 1; warp < kCountingWarps; ++warp) ahead += counts[warp][lane_index()];
+  order[ahead] = index;
 }
 
-struct Progress {
+struct Chunk {
   const int64_t* order;
-  bool* alive;      // by place in that order; written from round 1 on
-  int64_t* counts;  // kept after each round
+  int64_t first;     // its first place in that order
+  uint32_t* rivals;  // [kGroups, kChunk]: the earlier boxes of each group that would suppress a box
+  int32_t* beaten;   // [kChunk]: whether a kept box does; the chunk before clears it
+
+  FASTDET_DEVICE int64_t kept_before(const Nms& op) const { return first ? *op.count : 0; }
 };
 
-// The blocks test the chunks from `round` on against what the round before kept. That was the last
-// test for the first of them, which goes on to keep its own survivors.
+// A warp compares one of the chunk's groups with another, or from slice kGroups on with its share of the kept.
 template <class Real>
-__global__ void __launch_bounds__(kNmsThreads) suppress_round(const Nms op, const Progress progress, int64_t round) {
-  const Boxes<Real> boxes{op};
-  const Suppressor<Real, Boxes<Real>> suppressor{boxes, op.kind, Real(op.threshold), op.kept};
-  const int64_t total = op.boxes.size[1], place = (round + block_index()) * kNmsThreads + thread_index();
-  const int64_t begin = round > 1 ? progress.counts[round - 2] : 0, end = round > 0 ? progress.counts[round - 1] : 0;
-  const bool was_alive = place < total && (round <= 1 || progress.alive[place]);
-  const int64_t index = was_alive ? progress.order[place] : 0;
-  const Entry<Real> own = was_alive ? boxes.entry(int32_t(index)) : Entry<Real>{};
-  const bool alive = suppressor.survives(own, was_alive, begin, end);
-  if (block_index() > 0) {
-    if (was_alive) progress.alive[place] = alive;
+__global__ void __launch_bounds__(kThreads) find_rivals(const Nms op, const Chunk chunk, int groups) {
+  const int group = int(block_index()) % groups, slice = int(block_index()) / groups * kWarps + warp_index();
+  if (slice > group && slice < kGroups) return;
+  const auto entry_at = [&](const int64_t* list, int64_t place, int64_t end) {
+    if (place >= end) return Entry<Real>{nowhere<Real>(), 0};
+    const int64_t index = list[place];
+    return Entry<Real>{read_box<Real>(op.boxes, 0, index),
+                       op.classes.data ? element<int64_t>(op.classes, 0, 0, index) : 0};
+  };
+  const int row = group * kWarp + lane_index();
+  const Entry<Real> own = entry_at(chunk.order, chunk.first + row, op.boxes.size[1]);
+  const Rivalry<Real> rivalry{op.kind, Real(op.threshold)};
+  Entry<Real>* staged = shared<Entry<Real>[kWarps][kWarp]>()[warp_index()];
+
+  if (slice < kGroups) {
+    staged[lane_index()] = entry_at(chunk.order, chunk.first + slice * kWarp + lane_index(), op.boxes.size[1]);
+    sync_warp();  // the group is staged
+    chunk.rivals[slice * kChunk + row] =
+        rivalry.template rivals<true>(staged, slice < group ? kAllLanes : lanes_before(), own);
     return;
   }
-  const int64_t count = suppressor.append(own, alive, index, end, total);
-  if (thread_index() == 0) *op.count = progress.counts[round] = count;
+  const int64_t kept = chunk.kept_before(op);
+  bool is_beaten = false;
+  for (int64_t first = (slice - kGroups) * kWarp; first < kept; first += kMostKeptSlices * kWarp) {
+    staged[lane_index()] = entry_at(op.kept, first + lane_index(), kept);
+    sync_warp();  // the kept boxes are staged
+    is_beaten = is_beaten || rivalry.template rivals<false>(staged, kAllLanes, own);
+    sync_warp();  // and read, before the next are
+  }
+  if (is_beaten) atomic_exchange(chunk.beaten + row, true);
 }
 
-template <class Real> void suppress(const Context& context, const Nms& op) {
-  const int64_t total = op.boxes.size[1], chunks = divide_up(total, kNmsThreads);
-  if (!total || (total <= kMostForOneBlock && !is_wide(op.scores)))
-    return launch(context, suppress_all<Real>, 1, kNmsThreads, op);
-  Progress progress;
-  progress.order = static_cast<const int64_t*>(context.evaluate(context.owner, op.order.function));
-  Workspace::carve(context, [&](Workspace& workspace) {
-    progress.alive = workspace.take<bool>(total), progress.counts = workspace.take<int64_t>(chunks);
-  });
-  for (int64_t round = 0; round < chunks; ++round)
-    launch(context, suppress_round<Real>, round ? chunks - round : 1, kNmsThreads, op, progress, round);
+__global__ void __launch_bounds__(kChunk) keep_survivors(const Nms op, const Chunk chunk, int groups) {
+  const int64_t place = chunk.first + thread_index(), total = op.boxes.size[1];
+  bool alive = place < total && !(chunk.first && chunk.beaten[thread_index()]);
+  chunk.beaten[thread_index()] = false;
+  const int32_t index = place < total ? int32_t(chunk.order[place]) : 0;
+  uint32_t rivals[kGroups];
+#pragma unroll
+  for (int group = 0; group < kGroups; ++group)
+    rivals[group] = place < total && group <= warp_index() ? chunk.rivals[group * kChunk + thread_index()] : 0;
+
+  KeptList<kGroups> kept{op.kept, chunk.kept_before(op), total};
+#pragma unroll
+  for (int group = 0; group < kGroups; ++group) {
+    if (group < groups) alive &= !(kept.settle(group, alive, rivals[group], index) & rivals[group]);
+  }
+  if (thread_index() == 0) *op.count = kept.count;
 }
 
 }  // namespace
 
 void nms(const Context& context, const Nms& op) {
-  op.boxes.dtype == DType::Float64 ? suppress<double>(context, op) : suppress<float>(context, op);
+  const int64_t total = op.boxes.size[1];
+  const bool counts = total <= kMostToCount && !is_wide(op.scores);
+  Chunk chunk{};
+  int64_t* counted;
+  Workspace::carve(context, [&](Workspace& workspace) {
+    chunk.rivals = workspace.take<uint32_t>(kGroups * kChunk), chunk.beaten = workspace.take<int32_t>(kChunk);
+    counted = workspace.take<int64_t>(counts ? total : 0);
+  });
+  if (counts) launch(context, sort_by_counting, divide_up(total, kWarp), kCountingWarps * kWarp, op.scores, counted);
+  chunk.order = counts ? counted : static_cast<const int64_t*>(context.evaluate(context.owner, op.order.function));
+  do {  // even no boxes have a count
+    const int groups = int(min<int64_t>(divide_up(total - chunk.first, kWarp), kGroups));
+    const int64_t slices = kGroups + min<int64_t>(chunk.first / kWarp, kMostKeptSlices);
+    launch(context, op.boxes.dtype == DType::Float64 ? find_rivals<double> : find_rivals<float>,
+           groups * slices / kWarps, kThreads, op, chunk, groups);
+    launch(context, keep_survivors, 1, kChunk, op, chunk, groups);
+  } while ((chunk.first += kChunk) < total);
 }
 
 }  // namespace fastdet::cuda

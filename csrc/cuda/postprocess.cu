@@ -2,6 +2,7 @@
 // image), and write the results.
 #include "core/postprocess.h"
 #include "core/workspace.h"
+#include "cuda/chunk_sorter.h"
 #include "cuda/memory.h"
 #include "cuda/nms.h"
 
@@ -9,7 +10,8 @@ namespace fastdet::cuda {
 namespace {
 
 constexpr int kThreads = 256;
-constexpr int kInFlight = 5;  // loads that a thread starts before it waits for one
+constexpr int kWarpsToFill = 8192;  // about what a large GPU holds at once
+constexpr int kChunk = 512, kChunkWarps = kChunk / kWarp;
 
 constexpr int kMostForOneBlock = 8192;  // without a cap, whose work grows with its square
 
@@ -27,71 +29,111 @@ struct WantedClasses {
 struct BestClass {
   float score;
   int32_t label;
+
+  static FASTDET_DEVICE BestClass empty() { return {kNaN, 0}; }
+  friend FASTDET_DEVICE BestClass merge(const BestClass& a, const BestClass& b) {
+    return is_better_class(b.score, a.score) || (b.score == a.score && b.label < a.label) ? b : a;
+  }
 };
 
-// `Lanes` threads share an anchor: eight where its classes are adjacent, one where the anchors are.
-template <int Lanes>
-__global__ void __launch_bounds__(kThreads)
-    list_candidates(const Detect op, const Screen screen, const Candidates candidates, const WantedClasses wanted) {
-  const int64_t anchors = op.pred_cls.size[1], classes = op.pred_cls.size[2],
-                blocks = divide_up(anchors * Lanes, kThreads);
-  const int64_t image = block_index() / blocks, anchor = (block_index() % blocks * kThreads + thread_index()) / Lanes;
-  float obj = kNaN;
-  if (anchor < anchors) obj = op.pred_obj.data ? element<float>(op.pred_obj, 0, image, anchor) : screen.certain();
-  const bool active =
-      screen.may_pass(obj) && is_finite(to_corners(read_box<float>(op.pred_boxes, image, anchor), op.format));
+// A warp screens `per_warp` anchors by their objectness. Where an anchor's classes are adjacent, several lanes
+// then read each one that passed; otherwise each lane reads its own.
+template <bool ByRows>
+__global__ void __launch_bounds__(kThreads, 4)
+    list_candidates(const Detect op, const Screen screen, const Candidates candidates, const WantedClasses wanted,
+                    int per_warp, uint32_t blocks_per_image) {
+  const int32_t classes = int32_t(op.pred_cls.size[2]), image = uint32_t(block_index()) / blocks_per_image;
+  const int32_t warp = uint32_t(block_index()) % blocks_per_image * (kThreads / kWarp) + warp_index();
+  const int32_t own_anchor = warp * per_warp + lane_index();
+  float own_obj = kNaN;
+  if (lane_index() < per_warp && own_anchor < op.pred_cls.size[1])
+    own_obj = op.pred_obj.data ? element<float>(op.pred_obj, 0, image, own_anchor) : screen.certain();
+  const bool active = screen.may_pass(own_obj);
   if (!ballot(active)) return;
 
-  const auto add = [&](float cls, int32_t label) {
-    if (!screen.may_pass(cls, obj) || (wanted.bytes >= 0 && !is_wanted(wanted.bits, wanted.bytes, label))) return;
+  const auto add = [&](int32_t anchor, float cls, float obj, int32_t label) {
+    if (wanted.bytes >= 0 && !is_wanted(wanted.bits, wanted.bytes, label)) return;
+    if (!is_finite(to_corners(read_box<float>(op.pred_boxes, image, anchor), op.format))) return;
     const float score = float(screen.score<double>(cls, obj));
     if (!(score >= screen.threshold)) return;
     const int32_t slot = atomic_add(candidates.sizes + image, 1);
-    candidates.lists[image * capacity_of(op) + slot] =
-        DetectionOrder::by_score(score, int32_t(anchor * classes + label));
+    candidates.lists[image * capacity_of(op) + slot] = DetectionOrder::by_score(score, anchor * classes + label);
   };
-  BestClass best{kNaN, 0};
-  for (int32_t first = thread_index() % Lanes; active && first < classes; first += kInFlight * Lanes) {
-    float scores[kInFlight];
-    read_classes<Lanes>(op.pred_cls, image, anchor, first, kNaN, scores);
+  const auto take = [&](BestClass& best, const ClassRun& run, float obj) {
+    uint32_t passing = 0;
 #pragma unroll
-    for (int i = 0; i < kInFlight; ++i) {
-      if (op.multi_label) add(scores[i], first + i * Lanes);
-      if (is_better_class(scores[i], best.score)) best = {scores[i], first + i * Lanes};
+    for (int i = 0; i < kClassesInFlight; ++i) {
+      if (op.multi_label) passing |= screen.may_pass(run.scores[i], obj) << i;
+      if (is_better_class(run.scores[i], best.score)) best = {run.scores[i], run.first + i * run.step};
     }
+    for (; passing; passing &= passing - 1) {  // read again: indexing `scores` would put them in local memory
+      const int32_t label = run.first + lowest_bit(passing) * run.step;
+      add(run.anchor, element<float>(op.pred_cls, image, run.anchor, label), obj, label);
+    }
+  };
+  BestClass best = BestClass::empty();
+  if constexpr (ByRows) {
+    best = fold_classes<BestClass>(op.pred_cls, image, active, own_anchor, kNaN, own_obj, take);
+  } else {
+    for (int32_t first = 0; active && first < classes; first += kClassesInFlight)
+      take(best, ClassRun(op.pred_cls, image, own_anchor, first, 1, kNaN), own_obj);
   }
-  if (op.multi_label) return;
-  best = reduce<Lanes>(best, [](BestClass a, BestClass b) {
-    return is_better_class(b.score, a.score) || (b.score == a.score && b.label < a.label) ? b : a;
-  });
-  if (thread_index() % Lanes == 0) add(best.score, best.label);
+  if (!op.multi_label && screen.may_pass(best.score, own_obj)) add(own_anchor, best.score, own_obj, best.label);
 }
 
-struct Predictions {
+// The whole of an image's NMS in one block, which stops once the list is full.
+struct Suppressor {
   const Detect& op;
-  int64_t image;
+  const int64_t image;
+  KeptList<kChunkWarps> kept;
 
-  FASTDET_DEVICE Entry<float> entry(int32_t index) const {
-    const Located where = locate(index, op.pred_cls.size[2]);
-    return make_entry(to_corners(read_box<float>(op.pred_boxes, image, where.anchor), op.format),
-                      op.class_agnostic ? 0 : where.label);
+  FASTDET_DEVICE Entry<float> entry_of(Detection detection) const {
+    if (detection == DetectionOrder::kNone) return {nowhere<float>(), 0};
+    const Located where = locate(detection, op.pred_cls.size[2]);
+    return {to_corners(read_box<float>(op.pred_boxes, image, where.anchor), op.format),
+            op.class_agnostic ? 0 : where.label};
+  }
+
+  // The threads are in order of score.
+  FASTDET_DEVICE void add_chunk(Detection detection) {
+    auto& staged = shared<Entry<float>[kChunk]>();
+    const Rivalry<float> rivalry{IouKind::Iou, op.iou_threshold};
+    const Entry<float> own = entry_of(detection);
+    bool alive = detection != DetectionOrder::kNone;
+    // Each vote also ends the last use of `staged`, and publishes the block's writes to the list.
+    for (int64_t first = 0; first < kept.count && sync_block_any(alive); first += kChunk) {
+      const int64_t slot = first + thread_index();
+      staged[thread_index()] = entry_of(slot < kept.count ? kept.values[slot] : DetectionOrder::kNone);
+      sync_block();  // the kept boxes are staged
+      for (int i = 0; i < kChunk && first + i < kept.count && alive; i += kWarp)
+        alive = !rivalry.rivals<false>(staged + i, kAllLanes, own);
+    }
+    if (!sync_block_any(alive)) return;
+    staged[thread_index()] = own;
+    sync_warp();  // this warp's boxes are staged
+    const uint32_t earlier = ballot(alive) & lanes_before();
+    const uint32_t rivals = rivalry.rivals<true>(staged + warp_index() * kWarp, alive ? earlier : 0, own);
+    for (int warp = 0; warp < kChunkWarps && kept.count < kept.limit; ++warp) {
+      const uint32_t survivors = kept.settle(warp, alive, rivals, detection);
+      if (alive && warp < warp_index()) alive = !rivalry.rivals<false>(staged + warp * kWarp, survivors, own);
+    }
   }
 };
 
-__global__ void __launch_bounds__(kNmsThreads) suppress(const Detect op, const Candidates candidates) {
+__global__ void __launch_bounds__(kChunk, 1) suppress(const Detect op, const Candidates candidates) {
   const int64_t image = block_index();
-  const Predictions predictions{op, image};
-  const Suppressor<float, Predictions> suppressor{predictions, IouKind::Iou, op.iou_threshold,
-                                                  op.detections + image * op.slots};
+  Suppressor suppressor{op, image, {op.detections + image * op.slots, 0, op.slots}};
+  auto& kept = suppressor.kept;
   const Detection* list = candidates.lists + image * capacity_of(op);
   const int32_t size = candidates.sizes[image];
-  int64_t count = -size;
   if (op.may_defer && size > kMostForOneBlock) {
-    for (int32_t i = thread_index(); i < size; i += kNmsThreads) suppressor.kept[i] = list[i];
+    for (int32_t i = thread_index(); i < size; i += kChunk) kept.values[i] = list[i];
+    kept.count = -size;
   } else {
-    count = suppressor.run(size, [&](int32_t i) { return list[i]; }, ~uint64_t(0), op.slots);
+    for (ChunkSorter<kChunk> sorter(size); sorter.remaining() && kept.count < kept.limit;)
+      suppressor.add_chunk(sorter.next([&](int32_t i) { return list[i]; }));
   }
-  if (thread_index() == 0) op.counts[image] = count;
+  if (thread_index() == 0) op.counts[image] = kept.count;
 }
 
 __global__ void __launch_bounds__(kThreads) write_results(const WriteDetections op) {
@@ -113,10 +155,13 @@ void detect(const Context& context, const Detect& op) {
            wanted.bytes = int32_t(min<int64_t>(op.wanted_classes.size, sizeof wanted.bits)));
 
   fill(context, candidates.sizes, images, 0);
-  const bool by_rows = op.pred_cls.stride[2] == 1 && op.pred_cls.size[2] >= 8;
-  launch(context, by_rows ? list_candidates<8> : list_candidates<1>,
-         images * divide_up(anchors * (by_rows ? 8 : 1), kThreads), kThreads, op, Screen::of(op), candidates, wanted);
-  launch(context, suppress, images, kNmsThreads, op, candidates);
+  const bool by_rows = op.pred_cls.stride[2] == 1 && op.pred_cls.size[2] >= kLanesPerRow;
+  int per_warp = kWarp;  // a warp reads its rows in turns, so a small batch is spread thinner
+  while (by_rows && per_warp > kWarp / kLanesPerRow && images * anchors < per_warp * kWarpsToFill) per_warp /= 2;
+  const int64_t blocks = divide_up(anchors, per_warp * kThreads / kWarp);
+  launch(context, by_rows ? list_candidates<true> : list_candidates<false>, images * blocks, kThreads, op,
+         Screen::of(op), candidates, wanted, per_warp, uint32_t(blocks));
+  launch(context, suppress, images, kChunk, op, candidates);
 }
 
 void write_detections(const Context& context, const WriteDetections& op) {

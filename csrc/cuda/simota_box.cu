@@ -6,6 +6,9 @@
 namespace fastdet::cuda {
 namespace {
 
+#ifndef BLOCKS
+#define BLOCKS 5
+#endif
 struct Queues {
   int32_t anchors[kBoxWarps][2 * kWarp];
 };
@@ -26,10 +29,14 @@ struct BoxMatcher : BoxSearch {
     // A borrowed anchor is folded even if it cannot win, so that the next box can rule it out sooner.
     const bool wants_sum = active && sum < 0 && (!preferred || cost.total(op, sum) <= best.cost_limit(preferred));
     const Scoring scoring = scoring_of(op);
-    const auto fold = fold_classes<ClassFold<float>, kFactorsPerLog>(
+    const auto fold = fold_classes<ClassFold<float>>(
         op.pred_cls, image, wants_sum, anchor, scoring.lowest(), scoring.objectness(obj),
-        [&](ClassFold<float>& own, const float* scores, float objectness) {
-          own.add(scoring, objectness, kFactorsPerLog, [&](int i) { return scores[i]; });
+        [&](ClassFold<float>& own, const ClassRun& run, float objectness) {
+#pragma unroll
+          for (int first = 0; first < kClassesInFlight; first += kFactorsPerLog) {
+            if (first < run.count)
+              own.add(scoring, objectness, kFactorsPerLog, [&](int i) { return run.scores[first + i]; });
+          }
         });
     if (wants_sum) {
       store_relaxed(cache.miss_sums + row, sum = fold.miss_sum);
@@ -75,7 +82,7 @@ struct BoxMatcher : BoxSearch {
 };
 
 // Five blocks a multiprocessor is the most that ptxas fits without spilling registers.
-__global__ void __launch_bounds__(kBoxThreads, 5)
+__global__ void __launch_bounds__(kBoxThreads, BLOCKS)
     match_boxes(const Simota op, const Scratch scratch, const ClassCache cache) {
   const BoxMatcher matcher{own_box(op, scratch), op, cache};
   if (!takes_part(matcher.truth.target)) return;

@@ -7,8 +7,6 @@
 namespace fastdet::cuda {
 namespace {
 
-constexpr int kInFlight = 5;  // class scores that a lane reads before it waits for one
-
 __global__ void __launch_bounds__(kChunk) prepare(const SoftLabel op, const Scratch scratch, float* miss_sums) {
   const Slot slot(scratch);
   store_pooled_anchor(op, scratch, slot, kOneStride,
@@ -30,11 +28,10 @@ __global__ void __launch_bounds__(kBoxThreads)
       const auto cost =
           soft_cost(op, search.truth.target, scratch.anchors[anchor].value, search.prediction(anchor), cls);
       const bool wants_sum = sum < 0 && cost.rest <= best.cost_limit(true);
-      const auto fold =
-          fold_classes<MissSum<float>, kInFlight>(op.pred_cls, search.image, wants_sum, anchor, -kInfinity, 0,
-                                                  [](MissSum<float>& own, const float* logits, float) {
-                                                    for (int i = 0; i < kInFlight; ++i) own.add(logits[i]);
-                                                  });
+      const auto fold = fold_classes<MissSum<float>>(op.pred_cls, search.image, wants_sum, anchor, -kInfinity, 0,
+                                                     [](MissSum<float>& own, const ClassRun& run, float) {
+                                                       for (float logit : run.scores) own.add(logit);
+                                                     });
       if (wants_sum) store_relaxed(miss_sums + search.row_of(anchor), sum = fold.sum);
       return only_if(sum >= 0, cost.total(sum));
     });

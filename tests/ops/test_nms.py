@@ -48,7 +48,7 @@ def test_batched_nms_is_nms_within_each_class(backend, inputs, threshold, values
     assert_identical(kept[idxs[kept] == values[0]], members[reference.nms(boxes[members], scores[members], threshold)])
 
 
-@pytest.mark.parametrize("count", [1500, 2600])  # one block on the GPU, and several
+@pytest.mark.parametrize("count", [1025, 2600])  # past one chunk on the GPU, and past two
 @pytest.mark.parametrize("make", box_sets.ALL)
 def test_large_inputs(backend, make, count):
     boxes = make(count)
