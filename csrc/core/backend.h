@@ -130,6 +130,20 @@ struct MaxIou : Problem {
   bool* ignored;    // [B, A]
 };
 
+struct Focal {
+  Tensor pred_cls, labels, quality;  // [B, A, C], [1, B, A], [1, B, A] or absent
+  float hit_weight, miss_weight, gamma;
+};
+
+struct FocalLoss : Focal {
+  float* losses;  // [B, A]
+};
+
+struct FocalLossBackward : Focal {
+  Tensor upstream;  // [1, B, A]
+  float* gradient;  // [B, A, C]
+};
+
 // A contiguous tensor that torch works out only if the kernel asks for it.
 struct Deferred {
   void* function;
@@ -185,19 +199,21 @@ struct WriteDetections {
 };
 
 // Each kernel's name, its arguments, and their number when nested structs are flattened.
-#define FASTDET_FOR_EACH_KERNEL(X)            \
-  X(box_iou, BoxIou, 7)                       \
-  X(box_iou_backward, BoxIouBackward, 9)      \
-  X(candidate_masks, CandidateMasks, 6)       \
-  X(dynamic_k_match, DynamicK, 7)             \
-  X(simota_assign, Simota, 24)                \
-  X(task_aligned_assign, TaskAligned, 24)     \
-  X(dynamic_soft_label_assign, SoftLabel, 20) \
-  X(atss_assign, Atss, 19)                    \
-  X(max_iou_assign, MaxIou, 20)               \
-  X(nms, Nms, 8)                              \
-  X(soft_nms, SoftNms, 9)                     \
-  X(detect, Detect, 14)                       \
+#define FASTDET_FOR_EACH_KERNEL(X)             \
+  X(box_iou, BoxIou, 7)                        \
+  X(box_iou_backward, BoxIouBackward, 9)       \
+  X(candidate_masks, CandidateMasks, 6)        \
+  X(dynamic_k_match, DynamicK, 7)              \
+  X(simota_assign, Simota, 24)                 \
+  X(task_aligned_assign, TaskAligned, 24)      \
+  X(dynamic_soft_label_assign, SoftLabel, 20)  \
+  X(atss_assign, Atss, 19)                     \
+  X(max_iou_assign, MaxIou, 20)                \
+  X(focal_loss, FocalLoss, 7)                  \
+  X(focal_loss_backward, FocalLossBackward, 8) \
+  X(nms, Nms, 8)                               \
+  X(soft_nms, SoftNms, 9)                      \
+  X(detect, Detect, 14)                        \
   X(write_detections, WriteDetections, 10)
 
 template <class Op> using Kernel = void (*)(const Context&, const Op&);

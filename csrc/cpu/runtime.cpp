@@ -5,7 +5,7 @@
 #include <cstdio>
 #include <stdexcept>
 
-#include "core/assigner.h"
+#include "core/focal.h"
 
 namespace fastdet {
 namespace {
@@ -26,6 +26,12 @@ void run_workers(void (*work)(void*), void* state) {
 void refuse_label(const Problem& op, int64_t image, int64_t index) {
   char message[256];
   std::snprintf(message, sizeof message, FASTDET_BAD_LABEL(op, image, index));
+  throw std::invalid_argument(message);
+}
+
+void refuse_class(const Focal& op, double label) {
+  char message[256];
+  std::snprintf(message, sizeof message, FASTDET_BAD_CLASS(op, label));
   throw std::invalid_argument(message);
 }
 

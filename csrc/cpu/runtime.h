@@ -12,6 +12,7 @@ constexpr int kMostThreads = 64;
 void run_workers(void (*work)(void*), void* state);
 
 [[noreturn]] void refuse_label(const Problem& op, int64_t image, int64_t index);
+[[noreturn]] void refuse_class(const Focal& op, double label);
 
 // Calls `task(index, worker)` for each index below `count`; `worker` is below `threads`.
 template <class Task> static void parallel_for(int threads, int64_t count, Task task) {

@@ -4,14 +4,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from fastdet import reference
-from fastdet.backends import BACKENDS, launcher
+from fastdet.backends import launcher
 from fastdet.contract import iou as contract
 from fastdet.contract.common import BOX_FORMATS, check_shape, check_tensors, working_dtype
 from fastdet.contract.iou import IOU_KINDS
-from fastdet.ops.library import LIBRARY, register
+from fastdet.ops.library import LIBRARY, needs_twins_gradient, register, under_forward_mode
 
 
 def box_iou(
@@ -28,8 +27,7 @@ def box_iou(
     broadcast. Sides are clamped at 0, and 0/0 is 0. A pair with a non-finite coordinate scores NaN and adds
     nothing to the gradients. The result is float32, or float64 if either input is.
     """
-    # A registered op has only a backward pass: forward mode would silently get zeros from it.
-    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+    if under_forward_mode():
         return reference.box_iou(boxes1, boxes2, kind=kind, aligned=aligned, box_format=box_format)
     scores: Tensor = _op(boxes1, boxes2, kind, aligned, box_format)
     return scores
@@ -88,8 +86,7 @@ def _backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
     boxes1, boxes2 = ctx.saved_tensors
     kind, aligned, box_format = ctx.options
     wanted = ctx.needs_input_grad[:2]
-    # The kernel's gradient has none of its own, so second derivatives go through the reference.
-    if torch.is_grad_enabled() or upstream.device.type not in BACKENDS:
+    if needs_twins_gradient(upstream):
         twin = functools.partial(reference.box_iou, kind=kind, aligned=aligned, box_format=box_format)
         gradients = torch.func.vjp(twin, boxes1.to(upstream.dtype), boxes2.to(upstream.dtype))[1](upstream)
     else:

@@ -6,6 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
+
+from fastdet.backends import BACKENDS
 
 LIBRARY = torch.library.Library("fastdet", "DEF")
 
@@ -64,6 +67,16 @@ def _is_watched() -> bool:
         or torch._C._is_tracing()
         or torch._C._autograd._profiler_enabled()
     )
+
+
+def under_forward_mode() -> bool:
+    """A registered op has only a backward pass: forward mode would silently get zeros from it."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def needs_twins_gradient(upstream: Tensor) -> bool:
+    """A kernel's gradient has none of its own, so second derivatives go through the reference."""
+    return torch.is_grad_enabled() or upstream.device.type not in BACKENDS
 
 
 def first_rows(buffer: Tensor, count: int) -> Tensor:

@@ -17,7 +17,7 @@ Result = TypeVar("Result", bound=Sequence[Tensor])
 
 @torch.no_grad()
 def solve_each_image(problem: Any, result: Result, solve_image: Callable[[Any], Result]) -> Result:
-    _check_labels(problem.gt_labels, getattr(problem, "pred_cls", None))
+    check_labels(problem.gt_labels, getattr(problem, "pred_cls", None))
     for index, image in each_image(problem):
         for field, value in zip(result, solve_image(image), strict=True):
             is_short_list = field[index].shape != value.shape  # of the positives
@@ -81,11 +81,12 @@ def assignment_of(image: Any, gt_index: Tensor, iou: Tensor) -> Assignment:
     return Assignment(gt_index, labels, iou, foreground, boxes, foreground.sum(), foreground.nonzero().flatten())
 
 
-def _check_labels(labels: Tensor, pred_cls: Tensor | None) -> None:
+def check_labels(labels: Tensor, pred_cls: Tensor | None, *, waits: bool = True) -> None:
+    """Unless it `waits`, a bad label on a GPU is a device-side assert."""
     source, classes = ("the limit is", MAX_COUNT) if pred_cls is None else ("pred_cls has", pred_cls.shape[-1])
     bad = ~((labels < 0) | ((labels.long() < classes) & (labels == labels.long())))
-    if bad.any():
-        raise ValueError(
-            f"gt_labels holds {labels[bad][0].item():.15g} but {source} {classes} classes; "
-            "labels are whole numbers from 0, below the class count, or negative for padding"
-        )
+    rule = "labels are whole numbers from 0, below the class count, or negative for padding"
+    if not waits and (labels.is_cuda or labels.is_meta or torch.compiler.is_compiling()):
+        torch._assert_async(~bad.any(), f"a label is not one of the classes; {rule}")
+    elif bad.any():
+        raise ValueError(f"gt_labels holds {labels[bad][0].item():.15g} but {source} {classes} classes; {rule}")
