@@ -130,6 +130,7 @@ template <class Op, size_t... I>
 void bind(py::class_<Backend>& type, const char* name, Kernel<Op> Backend::* kernel, std::index_sequence<I...>) {
   type.def(name, [kernel](const Backend& backend, int device, uintptr_t stream, int threads, py::handle allocate,
                           const py::args& fields) {
+    if (!(backend.*kernel)) throw py::type_error("only the CPU has this kernel");
     if (fields.size() != sizeof...(I)) throw py::type_error("wrong number of kernel arguments");
     const Op op{Argument{fields[I]}...};
     Owner owner{allocate, py::list()};
@@ -168,6 +169,7 @@ PYBIND11_MODULE(_C, module) {
       "The back end that another library holds at this address, such as the emulator.");
 #define FASTDET_BIND(kernel, Op, fields) bind(type, #kernel, &Backend::kernel, std::make_index_sequence<fields>());
   FASTDET_FOR_EACH_KERNEL(FASTDET_BIND)
+  FASTDET_FOR_EACH_CPU_KERNEL(FASTDET_BIND)
 
   module.attr("cpu_backends") = cpu_backends();
 #ifdef FASTDET_CUDA

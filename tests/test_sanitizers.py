@@ -46,7 +46,9 @@ def test_cuda_kernels_are_clean(sanitizer):
 
 
 def test_cpu_kernels_are_clean():
-    run = run_tests(build.cpu_kernels("address", "-march=native"), "address", OP_TESTS)
+    run = run_tests(
+        build.cpu_kernels("address", "-march=native"), "address", ["tests/data/test_painting.py", *OP_TESTS]
+    )
     assert run.returncode == 0, run.stdout
 
 

@@ -3,6 +3,7 @@
 
 #include "core/candidates.h"
 #include "core/iou.h"
+#include "core/pixels.h"
 
 namespace fastdet {
 
@@ -200,21 +201,27 @@ struct WriteDetections {
   X(detect, Detect, 14)                       \
   X(write_detections, WriteDetections, 10)
 
+// Those that are null in every back end but the CPU's.
+#define FASTDET_FOR_EACH_CPU_KERNEL(X) \
+  X(add_warped, AddWarped, 12)         \
+  X(shift_hsv, ShiftHsv, 6)
+
 template <class Op> using Kernel = void (*)(const Context&, const Op&);
 
-#define FASTDET_KERNEL_FIELD(kernel, Op, fields) Kernel<Op> kernel;
+#define FASTDET_KERNEL_FIELD(kernel, Op, fields) Kernel<Op> kernel = nullptr;
 #define FASTDET_KERNEL_DECLARATION(kernel, Op, fields) void kernel(const Context&, const Op&);
 #define FASTDET_KERNEL_ADDRESS(kernel, Op, fields) kernel,
 
 struct Backend {
   const char* name;
   FASTDET_FOR_EACH_KERNEL(FASTDET_KERNEL_FIELD)
+  FASTDET_FOR_EACH_CPU_KERNEL(FASTDET_KERNEL_FIELD)
 };
 
 // Defines `backend` in a namespace whose sources provide the kernels.
-#define FASTDET_DEFINE_BACKEND(name)                  \
+#define FASTDET_DEFINE_BACKEND(name, ...)             \
   FASTDET_FOR_EACH_KERNEL(FASTDET_KERNEL_DECLARATION) \
   extern const Backend backend;                       \
-  const Backend backend { name, FASTDET_FOR_EACH_KERNEL(FASTDET_KERNEL_ADDRESS) }
+  const Backend backend { name, FASTDET_FOR_EACH_KERNEL(FASTDET_KERNEL_ADDRESS) __VA_ARGS__ }
 
 }  // namespace fastdet

@@ -7,15 +7,18 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 from numpy.random import Generator
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
-from fastdet.data.images import Pixels
+from fastdet.data.images import Pixels, scale_to_fit
+from fastdet.data.painting import Matrix, add_warped, shift_hsv
 
-Matrix = NDArray[np.float64]  # [3, 3], between coordinates in which a pixel's corner is whole
 Rows = NDArray[np.float64]  # [G, 5]: xyxy, label
 Source = tuple[Pixels, Rows]
 
 SMALLEST_SIDE = 1  # of a box that is kept, in pixels
+MIXED_SHARE = 0.5  # of the image that MixUp adds
+_CORNERS = np.array([[0, 1], [2, 3], [0, 3], [2, 1]])  # of an xyxy box
+_SIDES = np.array([[-1, -1], [0, -1], [-1, 0], [0, 0]])  # where a mosaic's tiles start, from where they meet
 
 
 class Augmentation(NamedTuple):
@@ -42,9 +45,10 @@ def render(
     if settings.ssd:
         rows = _expand_and_crop(canvas, fill, first, mirror, settings.scale, random)
     elif random.random() < settings.mosaic:
-        rows = _mosaic(canvas, fill, first, another, mirror @ _affine(width, height, settings, random), random)
-        if random.random() < settings.mixup:
-            rows = np.vstack([rows, _mix_up(canvas, fill, another(), random)])
+        matrix, is_mixed = mirror @ _affine(width, height, settings, random), random.random() < settings.mixup
+        rows = _mosaic(canvas, fill, first, another, matrix, 1 - MIXED_SHARE * is_mixed, random)
+        if is_mixed:
+            rows = np.concatenate([rows, _mix_up(canvas, fill, another(), random)])
     else:
         rows = _paste(canvas, fill, first, mirror @ _fit(first[0], canvas))
     if random.random() < settings.hsv:
@@ -57,15 +61,19 @@ def _matrix(scale_x: float, scale_y: float, x: float = 0, y: float = 0) -> Matri
 
 
 def _fit(pixels: Pixels, canvas: Pixels) -> Matrix:
-    scale = min(canvas.shape[0] / pixels.shape[0], canvas.shape[1] / pixels.shape[1])
+    scale = scale_to_fit(pixels, canvas.shape)
     return _matrix(scale, scale)
 
 
 def _moved(boxes: NDArray[np.float64], matrix: Matrix, canvas: Pixels) -> NDArray[np.float64]:
     """The hulls of the moved boxes, cut to the canvas."""
-    corners = boxes[:, [0, 1, 2, 3, 0, 3, 2, 1]].reshape(-1, 4, 2) @ matrix[:2, :2].T + matrix[:2, 2]
-    hulls: NDArray[np.float64] = np.hstack([corners.min(1), corners.max(1)]).clip(0, canvas.shape[1::-1] * 2)
-    return hulls
+    corners = boxes[:, _CORNERS] @ matrix[:2, :2].T + matrix[:2, 2]
+    return _cut(np.concatenate([corners.min(1), corners.max(1)], 1), 0, canvas.shape[1::-1] * 2)
+
+
+def _cut(values: NDArray[np.float64], low: ArrayLike, high: ArrayLike) -> NDArray[np.float64]:
+    """On so few values `clip` takes twice as long, and a sample needs a dozen."""
+    return np.minimum(np.maximum(values, low), high)
 
 
 def _paste(
@@ -76,24 +84,15 @@ def _paste(
     window: NDArray[np.float64] | None = None,
     weight: float = 1,
 ) -> Rows:
-    """Warp the image, or its part in `window` (xyxy), over only that part of the canvas which it covers.
-
-    It adds the difference from the fill. That blends the seams, and OpenCV's transparent border takes twice as long.
-    """
+    """Warp the image, or its part in `window` (xyxy), to where the canvas still has `weight` of its fill."""
     pixels, rows = source
-    whole = np.array([0, 0, *pixels.shape[1::-1]])
-    x1, y1, x2, y2 = part = whole if window is None else window.round().astype(int).clip(0, np.tile(whole[2:], 2))
-    (hull,) = _moved(part[None].astype(np.float64), matrix, canvas)
-    left, top, right, bottom = *map(math.floor, hull[:2]), *map(math.ceil, hull[2:])
-    if x1 >= x2 or y1 >= y2 or left >= right or top >= bottom:
-        return rows[:0]
-    between_centres = _matrix(1, 1, -left - 0.5, -top - 0.5) @ matrix @ _matrix(1, 1, x1 + 0.5, y1 + 0.5)
-    target = canvas[top:bottom, left:right]
-    warped = cv2.warpAffine(pixels[y1:y2, x1:x2], between_centres[:2], target.shape[1::-1], borderValue=(fill,) * 3)
-    cv2.addWeighted(target, 1, warped, weight, -weight * fill, target)
-    boxes = rows[:, :4].clip((x1, y1, x1, y1), (x2, y2, x2, y2))
-    shown = (boxes[:, 2:] > boxes[:, :2]).all(1)  # rotation would give an empty box an area
-    return np.hstack([_moved(boxes[shown], matrix, canvas), rows[shown, 4:]])
+    size = pixels.shape[1::-1]
+    x1, y1, x2, y2 = (0, 0, *size) if window is None else map(round, _cut(window, 0, size * 2).tolist())
+    add_warped(canvas, pixels[y1:y2, x1:x2], matrix @ _matrix(1, 1, x1, y1), fill, weight)
+    rows = _cut(rows, (x1, y1, x1, y1, -math.inf), (x2, y2, x2, y2, math.inf))
+    rows = rows[(rows[:, 2] > rows[:, 0]) & (rows[:, 3] > rows[:, 1])]  # rotation would give an empty box an area
+    rows[:, :4] = _moved(rows, matrix, canvas)
+    return rows
 
 
 def _affine(width: int, height: int, settings: Augmentation, random: Generator) -> Matrix:
@@ -108,22 +107,26 @@ def _affine(width: int, height: int, settings: Augmentation, random: Generator) 
 
 
 def _mosaic(
-    canvas: Pixels, fill: int, first: Source, another: Callable[[], Source], matrix: Matrix, random: Generator
+    canvas: Pixels,
+    fill: int,
+    first: Source,
+    another: Callable[[], Source],
+    matrix: Matrix,
+    weight: float,
+    random: Generator,
 ) -> Rows:
     size = np.array(canvas.shape[1::-1], np.float64)
     meeting, found = random.uniform(0.5, 1.5, 2) * size, [first[1][:0]]
-    for place, side in enumerate(np.array([[-1, -1], [0, -1], [-1, 0], [0, 0]])):
-        quarter = np.hstack([meeting + side * size, meeting + (side + 1) * size]).clip(0, np.tile(2 * size, 2))
-        left, top, right, bottom = _moved(quarter[None], matrix, canvas)[0]
+    quarters = _cut(meeting + np.stack([_SIDES, _SIDES + 1], 1) * size, 0, 2 * size).reshape(4, 4)
+    for place, (left, top, right, bottom) in enumerate(_moved(quarters, matrix, canvas).tolist()):
         if left >= right or top >= bottom:
             continue  # out of sight, so never decoded
         source = another() if place else first
-        placing = _fit(source[0], canvas)
-        placing[:2, 2] = corner = meeting + side * placing[0, 0] * source[0].shape[1::-1]
-        found.append(
-            _paste(canvas, fill, source, matrix @ placing, np.hstack([-corner, 2 * size - corner]) / placing[0, 0])
-        )
-    return np.vstack(found)
+        scale = scale_to_fit(source[0], canvas.shape)
+        corner = meeting + _SIDES[place] * scale * source[0].shape[1::-1]
+        window = np.concatenate([-corner, 2 * size - corner]) / scale
+        found.append(_paste(canvas, fill, source, matrix @ _matrix(scale, scale, *corner), window, weight))
+    return np.concatenate(found)
 
 
 def _mix_up(canvas: Pixels, fill: int, source: Source, random: Generator) -> Rows:
@@ -131,8 +134,7 @@ def _mix_up(canvas: Pixels, fill: int, source: Source, random: Generator) -> Row
     (height, width), jitter = canvas.shape[:2], random.uniform(0.5, 1.5)
     x, y = -random.random(2) * max(jitter - 1, 0) * (width, height)
     matrix = _matrix(jitter, jitter, x, y) if random.random() < 0.5 else _matrix(-jitter, jitter, x + jitter * width, y)
-    cv2.convertScaleAbs(canvas, canvas, 0.5, fill / 2)
-    return _paste(canvas, fill, source, matrix @ _fit(source[0], canvas), weight=0.5)
+    return _paste(canvas, fill, source, matrix @ _fit(source[0], canvas), weight=MIXED_SHARE)
 
 
 def _expand_and_crop(
@@ -174,7 +176,7 @@ def _in_hsv(canvas: Pixels, hue: float, change: Callable[[Pixels, float], object
 def _shift_hsv(canvas: Pixels, random: Generator) -> None:
     hue, saturation, value = np.trunc(random.uniform(-1, 1, 3) * (5, 30, 30) * random.integers(2, size=3))
     if hue or saturation or value:
-        _in_hsv(canvas, hue, lambda hsv, turn: cv2.add(hsv, np.array([turn, saturation, value, 0]), hsv))
+        shift_hsv(canvas, hue, saturation, value)
 
 
 def _distort(canvas: Pixels, random: Generator) -> None:

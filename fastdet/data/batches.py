@@ -5,9 +5,8 @@ import itertools
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import cv2
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -15,7 +14,7 @@ from torch import Tensor
 
 from fastdet.data.augmentation import Augmentation, Source, render
 from fastdet.data.dataset import Dataset, read_as_labelled
-from fastdet.data.images import Pixels
+from fastdet.data.images import Pixels, scale_to_fit, scaled
 from fastdet.data.sources import prefetched
 
 
@@ -52,19 +51,18 @@ class Sources:
         if self.cache is None:
             pixels, frame = self._read(index)
         else:
-            shape, frame = self.shapes[index].tolist(), self.declared[index].numpy()
-            pixels = self.cache[index, : shape[0] * shape[1] * 3].numpy().reshape(*shape, 3)
-        start, end = self.row_starts[index : index + 2].tolist()
-        return pixels, self.rows[start:end].numpy() * (*np.tile(pixels.shape[1::-1] / frame, 2), 1)
+            (height, width), frame = self.shapes.numpy()[index], self.declared.numpy()[index]
+            pixels = self.cache.numpy()[index, : height * width * 3].reshape(height, width, 3)
+        x, y = pixels.shape[1::-1] / frame
+        return pixels, _part(self.rows, self.row_starts, index) * (x, y, x, y, 1)
 
     def _read(self, index: int) -> tuple[Pixels, NDArray[np.float64]]:
         """Also give the width and height that its boxes go by."""
-        (start, end), declared = self.path_starts[index : index + 2].tolist(), self.declared[index].numpy()
-        pixels = read_as_labelled(Path(os.fsdecode(self.paths[start:end].numpy().tobytes())), declared)
+        path, declared = _part(self.paths, self.path_starts, index), self.declared.numpy()[index]
+        pixels = read_as_labelled(Path(os.fsdecode(path.tobytes())), declared)
         frame = declared if declared.all() else np.array(pixels.shape[1::-1], np.float64)
-        if (scale := min(self.size[0] / pixels.shape[0], self.size[1] / pixels.shape[1])) < 1:
-            pixels = cv2.resize(pixels, [max(int(side * scale), 1) for side in pixels.shape[1::-1]])
-        return pixels, frame
+        scale = scale_to_fit(pixels, self.size)
+        return scaled(pixels, scale) if scale < 1 else pixels, frame
 
     def _fill_cache(self) -> None:
         cache = torch.empty(self.count, self.size[0] * self.size[1] * 3, dtype=torch.uint8)
@@ -78,6 +76,11 @@ class Sources:
 
 def _starts(lengths: list[int]) -> Tensor:
     return torch.tensor([0, *itertools.accumulate(lengths)])
+
+
+def _part(values: Tensor, starts: Tensor, index: int) -> NDArray[Any]:
+    """Through NumPy, which indexes several times as fast."""
+    return values.numpy()[slice(*starts.numpy()[index : index + 2])]
 
 
 class Request(NamedTuple):

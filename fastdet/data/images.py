@@ -48,10 +48,18 @@ def upright_size(path: Path) -> tuple[int, int]:
         return width, height
 
 
+def scale_to_fit(pixels: Pixels, size: tuple[int, ...]) -> float:
+    """`size` starts with the height and width."""
+    return float(min(size[0] / pixels.shape[0], size[1] / pixels.shape[1]))
+
+
+def scaled(pixels: Pixels, scale: float) -> Pixels:
+    return cv2.resize(pixels, [max(int(side * scale), 1) for side in pixels.shape[1::-1]])
+
+
 def letterbox(pixels: Pixels, canvas: Pixels, fill: int) -> float:
     """Scale the image into the top left corner of the canvas, fill the rest, and return the scale."""
-    scale: float = min(canvas.shape[0] / pixels.shape[0], canvas.shape[1] / pixels.shape[1])
-    height, width = (max(int(side * scale), 1) for side in pixels.shape[:2])
-    canvas[:height, :width] = cv2.resize(pixels, (width, height), interpolation=cv2.INTER_LINEAR)
-    canvas[height:], canvas[:height, width:] = fill, fill
+    pixels = scaled(pixels, scale := scale_to_fit(pixels, canvas.shape))
+    height, width = pixels.shape[:2]
+    canvas[:height, :width], canvas[height:], canvas[:height, width:] = pixels, fill, fill
     return scale
