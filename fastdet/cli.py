@@ -17,6 +17,7 @@ _EXTRAS = dict.fromkeys(
         "hotcoco",
         "jsonargparse",
         "matplotlib",
+        "msgspec",
         "PIL",
         "rich",
         "safetensors",

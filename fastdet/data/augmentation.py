@@ -73,7 +73,8 @@ def _moved(boxes: NDArray[np.float64], matrix: Matrix, canvas: Pixels) -> NDArra
 
 def _cut(values: NDArray[np.float64], low: ArrayLike, high: ArrayLike) -> NDArray[np.float64]:
     """On so few values `clip` takes twice as long, and a sample needs a dozen."""
-    return np.minimum(np.maximum(values, low), high)
+    cut: NDArray[np.float64] = np.minimum(np.maximum(values, low), high)
+    return cut
 
 
 def _paste(

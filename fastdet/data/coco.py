@@ -1,6 +1,6 @@
 """COCO's annotation and results files."""
 
-import gc
+import array
 import json
 import logging
 import math
@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fastdet.data.coco_json import as_text, read_json
 from fastdet.data.dataset import Dataset, Id, Objects, Results
 from fastdet.data.layout import UNSPLIT, files_below, is_named_for, split_of
 from fastdet.data.problems import Problem, refuse_errors
@@ -22,7 +23,7 @@ Record = dict[str, Any]
 def read_coco(data: str | Path, split: str | None = None) -> Dataset:
     """Read an annotation file, or a split of a folder: by default its validation split, or its only file."""
     data, problems = Path(data).expanduser(), list[Problem]()
-    dataset = _dataset(*(_choose_file(data, split) if data.is_dir() else (data, _read_json(data))), problems)
+    dataset = _dataset(*(_choose_file(data, split) if data.is_dir() else (data, read_json(data))), problems)
     for index in np.flatnonzero(dataset.objects.boxes[:, 2:].min(1) < 0):
         file, line, name = dataset.origin(int(index))
         problems.append(Problem(file, line, f"{name} has a negative side, so nothing can match it", is_error=False))
@@ -33,7 +34,7 @@ def read_coco(data: str | Path, split: str | None = None) -> Dataset:
 def read_all(data: Path, problems: list[Problem], only: Sequence[str] = ()) -> dict[str, Dataset]:
     """Give each annotation file under its split's name. If there is a training split, `only` spares reading others."""
     if data.is_file():
-        return {UNSPLIT: _dataset(data, _read_json(data), problems)}
+        return {UNSPLIT: _dataset(data, read_json(data), problems)}
     files = _json_files(data)
     if only and "train" in files.values():
         files = {path: split for path, split in files.items() if split in only}
@@ -61,19 +62,20 @@ def _dataset(path: Path, content: Any, problems: list[Problem]) -> Dataset:
     if _has_dummy_first(categories, content["annotations"]):
         categories = categories[1:]
     image_ids, class_ids = [image["id"] for image in images], [category["id"] for category in categories]
-    image_of, label_of = _lookup(image_ids, "image_id", "images"), _lookup(class_ids, "category_id", "categories")
+    image_of, label_of = _Places(image_ids, "image_id", "images"), _Places(class_ids, "category_id", "categories")
 
-    def row(item: Record) -> tuple[Any, ...]:
+    def row(item: Record) -> list[float]:
         x, y, width, height = map(float, item["bbox"])
-        area = width * height if item.get("area") is None else item["area"]
-        return image_of(item), label_of(item), x, y, width, height, float(area), int(item.get("iscrowd") or 0)
+        image, label, area = image_of[item["image_id"]], label_of[item["category_id"]], item.get("area")
+        area = width * height if area is None else float(area)
+        return [image, label, x, y, width, height, area, int(item.get("iscrowd") or 0)]
 
     rows, items = _table(path, "annotation", content["annotations"], row, 8, problems)
     sizes, sized = _table(
         path,
         "image",
         images,
-        lambda image: (float(image.get("width") or 0), float(image.get("height") or 0)),
+        lambda image: [float(image.get("width") or 0), float(image.get("height") or 0)],
         2,
         problems,
     )
@@ -84,7 +86,7 @@ def _dataset(path: Path, content: Any, problems: list[Problem]) -> Dataset:
     )
     names = [str(category.get("name") or category["id"]).strip() for category in categories]
     file_names = [str(image.get("file_name", "")) for image in images]
-    masks, ids = [item.get("segmentation") or None for item in items], [item.get("id") for item in items]
+    masks, ids = [item.get("segmentation") for item in items], [item.get("id") for item in items]
 
     def origin(index: int) -> tuple[Path, None, str]:
         return path, None, f"the annotation with id {ids[index]!r}, of {file_names[objects.image[index]]},"
@@ -104,15 +106,16 @@ def _has_dummy_first(categories: list[Record], annotations: list[Any]) -> bool:
 
 def read_results(path: str | Path, dataset: Dataset) -> Results:
     path = Path(path).expanduser()
-    content = _read_json(path)
+    content = read_json(path, Any)
     if not isinstance(content, list):
         raise ValueError(f"{path} is not a COCO results file, which is a list of detections")
-    image_of = _lookup(dataset.image_ids, "image_id", f"images of {dataset.source}")
-    labels = _index(dataset.class_ids)
+    image_of = _Places(dataset.image_ids, "image_id", f"images of {dataset.source}")
+    labels = _Places(dataset.class_ids, "category_id", "categories")
 
-    def row(item: Record) -> tuple[Any, ...]:
+    def row(item: Record) -> list[float]:
         x, y, width, height = map(float, item["bbox"])
-        return image_of(item), labels.get(item["category_id"], -1), x, y, width, height, float(item["score"])
+        image, label = image_of[item["image_id"]], labels.get(item["category_id"], -1)
+        return [image, label, x, y, width, height, float(item["score"])]
 
     problems: list[Problem] = []
     rows, _ = _table(path, "detection", content, row, 7, problems)
@@ -139,18 +142,6 @@ def results_json(results: Results, dataset: Dataset) -> str:
     )
 
 
-def _read_json(path: Path) -> Any:
-    was_collecting = gc.isenabled()
-    gc.disable()  # it would walk the millions of new objects again and again
-    try:
-        return json.loads(path.read_bytes())
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"{path} is not valid JSON: {error}") from error
-    finally:
-        if was_collecting:
-            gc.enable()
-
-
 def _is_annotation_file(content: Any) -> bool:
     return isinstance(content, dict) and all(
         isinstance(content.get(key), list) for key in ("images", "annotations", "categories")
@@ -165,7 +156,7 @@ def _json_files(folder: Path) -> dict[Path, str]:
 def _annotation_files(paths: list[Path]) -> dict[Path, Any]:
     # COCO's own folder also has captions and keypoints for each split.
     paths = [path for path in paths if path.name.lower().startswith("instances")] or paths
-    return {path: content for path in paths if _is_annotation_file(content := _read_json(path))}
+    return {path: content for path in paths if _is_annotation_file(content := read_json(path))}
 
 
 def _choose_file(folder: Path, split: str | None) -> tuple[Path, Any]:
@@ -206,44 +197,37 @@ def _in_order(path: Path, records: list[Any], kind: str) -> list[Record]:
     return records
 
 
-def _index(ids: Sequence[Id]) -> dict[Id, int]:
-    """7 and "7" are one id."""
-    index: dict[Id, int] = {
-        int(id_): place for place, id_ in enumerate(ids) if isinstance(id_, str) and id_.isdecimal()
-    }
-    return index | {key: place for place, id_ in enumerate(ids) for key in (id_, str(id_))}
+class _Places(dict[Id, int]):
+    """Each id's place in its list. 7 and "7" are one id."""
 
+    def __init__(self, ids: Sequence[Id], key: str, among: str) -> None:
+        super().__init__({int(id_): place for place, id_ in enumerate(ids) if isinstance(id_, str) and id_.isdecimal()})
+        self.update({spelling: place for place, id_ in enumerate(ids) for spelling in (id_, str(id_))})
+        self.key, self.among = key, among
 
-def _lookup(ids: Sequence[Id], key: str, among: str) -> Callable[[Record], int]:
-    index = _index(ids)
-
-    def find(item: Record) -> int:
-        if (place := index.get(item[key])) is None:
-            raise ValueError(f"its {key} {item[key]!r} is not among the {among}")
-        return place
-
-    return find
+    def __missing__(self, id_: Id) -> int:
+        raise ValueError(f"its {self.key} {id_!r} is not among the {self.among}")
 
 
 def _table(
     path: Path,
     kind: str,
     items: list[Any],
-    row: Callable[[Record], tuple[Any, ...]],
+    row: Callable[[Record], list[float]],
     width: int,
     problems: list[Problem],
 ) -> tuple[NDArray[np.float64], list[Record]]:
     """Give the rows of the usable items, and those items."""
-    rows, usable = [], []
+    rows, usable = array.array("d"), []
     for number, item in enumerate(items, 1):
         try:
             if not math.isfinite(sum(values := row(item))):
                 raise ValueError("it has a number that is not finite")
         except (KeyError, TypeError, ValueError, OverflowError) as error:
             name = f"with id {item['id']!r}" if isinstance(item, dict) and "id" in item else f"number {number}"
-            cause = f"it has no {error}" if isinstance(error, KeyError) else f"{error}, in {json.dumps(item):.200}"
+            cause = f"it has no {error}" if isinstance(error, KeyError) else f"{error}, in {as_text(item):.200}"
             problems.append(Problem(path, None, f"the {kind} {name} is unusable: {cause}"))
         else:
-            rows.append(values)
+            rows.fromlist(values)
             usable.append(item)
-    return np.array(rows, np.float64).reshape(-1, width), usable
+    return np.frombuffer(rows).reshape(-1, width), usable

@@ -1,9 +1,11 @@
 """Labelled images, in columns."""
 
 import dataclasses
+import functools
+import itertools
 import os
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastdet.data.images import Pixels, read_image, upright_size
+from fastdet.data.masks import detached, unpacked
 from fastdet.data.problems import Problem
 
 Id = int | str  # as the labels have it
@@ -49,28 +52,33 @@ class Dataset:
     sizes: NDArray[np.float64]  # [N, 2] width and height as the labels declare them; 0 if they do not
     image_folders: list[Path]  # where to look, in order
     objects: Objects
-    masks: list[Any]  # for each object its polygons or COCO run lengths, by the declared size; or nothing
+    stored_masks: list[Any]  # see `masks`
     origin: Callable[
         [int], tuple[Path, int | None, str]
     ]  # of an object as read: its file, its line, and what to call it
 
-    def find_images(self) -> list[Path | None]:
+    @functools.cached_property
+    def masks(self) -> list[Any]:
+        """For each object its polygons or COCO run lengths, by the declared size; or None."""
+        return list(map(unpacked, self.stored_masks))
+
+    @functools.cached_property
+    def found_images(self) -> list[str | None]:
+        """As text, since making a Path takes longer than looking for its file."""
         folders = [str(folder) for folder in self.image_folders if folder.is_dir()]
+        written = [name.replace("\\", "/") for name in self.file_names]
+        found = _first_files(folders, written)
+        if missing := [index for index, path in enumerate(found) if path is None]:
+            # An export may name another machine's folders. The name alone then finds an image, unless others share it.
+            sharers = Counter(os.path.basename(name.replace("\\", "/")) for name in set(self.file_names))
+            names = {index: name for index in missing if sharers[name := os.path.basename(written[index])] == 1}
+            for index, path in zip(names, _first_files(folders, names.values()), strict=True):
+                found[index] = path
+        return found
 
-        # An export may name another machine's folders. The name alone then finds an image, unless others share it.
-        sharers = Counter(os.path.basename(name.replace("\\", "/")) for name in set(self.file_names))
-
-        def find(file_name: str) -> Path | None:
-            written = file_name.replace("\\", "/")
-            names = [written, base] if sharers[base := os.path.basename(written)] == 1 else [written]
-            places = (os.path.join(folder, name) for name in names for folder in folders)
-            return next((Path(place) for place in places if os.path.isfile(place)), None)
-
-        return list(map(find, self.file_names))
-
-    def image_paths(self) -> list[Path]:
-        """Find every image, or say which are missing: a score on the others would mislead."""
-        paths = self.find_images()
+    def image_paths(self) -> list[str]:
+        """Give every image, or say which are missing: a score on the others would mislead."""
+        paths = self.found_images
         if missing := [name for name, path in zip(self.file_names, paths, strict=True) if path is None]:
             raise FileNotFoundError(
                 f"{len(missing)} of the {len(paths)} images of {self.source} are missing, such as {missing[0]!r}; "
@@ -78,8 +86,8 @@ class Dataset:
             )
         return list(filter(None, paths))
 
-    def read_image(self, index: int, path: Path) -> Pixels:
-        return read_as_labelled(path, self.sizes[index])
+    def read_image(self, index: int, path: str | Path) -> Pixels:
+        return read_as_labelled(Path(path), self.sizes[index])
 
     def cleaned(self, problems: list[Problem]) -> "Dataset":
         """Clip the boxes to their images, and report and leave out those without area."""
@@ -111,7 +119,7 @@ class Dataset:
         """COCO's metrics sort objects by their area, for which relative boxes need their images' sizes."""
         if not len(self.sizes) or (self.sizes != RELATIVE).any():
             return self
-        sizes = np.array(list(map(upright_size, self.image_paths())), np.float64)
+        sizes = np.array([upright_size(Path(path)) for path in self.image_paths()], np.float64)
         scales = sizes[self.objects.image]
         objects = self.objects._replace(
             boxes=self.objects.boxes * np.tile(scales, 2), area=self.objects.area * scales.prod(1)
@@ -120,11 +128,27 @@ class Dataset:
             mask and [(np.reshape(own, (-1, 2)) * scale).ravel().tolist() for own in mask]
             for mask, scale in zip(self.masks, scales, strict=True)
         ]
-        return dataclasses.replace(self, sizes=sizes, objects=objects, masks=masks)
+        return dataclasses.replace(self, sizes=sizes, objects=objects, stored_masks=masks)
 
     def _with_objects(self, kept: NDArray[np.bool_]) -> "Dataset":
-        masks = [mask for mask, is_kept in zip(self.masks, kept.tolist(), strict=True) if is_kept]
-        return dataclasses.replace(self, objects=Objects._make(column[kept] for column in self.objects), masks=masks)
+        if kept.all():
+            return self
+        masks = list(itertools.compress(self.stored_masks, kept.tolist()))
+        if 2 * len(masks) < len(kept):  # such as a held-out split, which outlives the rest
+            masks = list(map(detached, masks))
+        return dataclasses.replace(
+            self, objects=Objects._make(column[kept] for column in self.objects), stored_masks=masks
+        )
+
+
+def _first_files(folders: list[str], names: Iterable[str]) -> list[str | None]:
+    """Look for each name in the folders in turn."""
+    starts = ["" if folder == "." else os.path.join(folder, "") for folder in folders]
+    found: list[str | None] = []
+    for name in names:
+        places = [name] if os.path.isabs(name) else [start + name for start in starts]
+        found.append(next(filter(os.path.isfile, places), None))
+    return found
 
 
 def read_as_labelled(path: Path, declared: NDArray[np.float64]) -> Pixels:

@@ -1,5 +1,7 @@
 """Finding one's way in a data set's folders."""
 
+import codecs
+import operator
 import os
 import re
 from collections.abc import Collection
@@ -31,15 +33,17 @@ def split_of(path: Path) -> str:
 
 def files_below(folder: Path, suffixes: Collection[str], depth: int = 4) -> list[str]:
     """In order, without hidden files. As text, since making a Path takes longer than reading a label file."""
-    found = []
+    found, ends = [], tuple(suffixes)
     with os.scandir(folder) as entries:
-        for entry in sorted(entries, key=lambda entry: entry.name):
-            if entry.name.startswith((".", "__MACOSX")):
-                continue
-            if os.path.splitext(entry.name)[1].lower() in suffixes:
-                found.append(entry.path)
-            elif depth > 1 and entry.is_dir() and not is_output(Path(entry.path)):
-                found += files_below(Path(entry.path), suffixes, depth - 1)
+        # A listing may be of 100,000 files, and most searches want none of them.
+        wanted = [entry for entry in entries if entry.name.lower().endswith(ends) or (depth > 1 and entry.is_dir())]
+    for entry in sorted(wanted, key=operator.attrgetter("name")):
+        if entry.name.startswith((".", "__MACOSX")):
+            continue
+        if entry.name.lower().endswith(ends):
+            found.append(entry.path)
+        elif not is_output(Path(entry.path)):
+            found += files_below(Path(entry.path), suffixes, depth - 1)
     return found
 
 
@@ -49,8 +53,10 @@ def stem_key(path: str) -> str:
 
 
 def read_lines(path: str | Path) -> list[str]:
-    with open(path, encoding="utf-8-sig") as file:
-        try:
-            return file.read().split("\n")
-        except UnicodeDecodeError as error:
-            raise ValueError(f"{path} is not UTF-8 text; save it as that") from error
+    """With any line ending. In binary, since setting up a text file takes longer than reading a label file."""
+    with open(path, "rb", buffering=0) as file:
+        data = file.read().removeprefix(codecs.BOM_UTF8)
+    try:
+        return data.decode().replace("\r\n", "\n").replace("\r", "\n").split("\n")
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{path} is not UTF-8 text; save it as that") from error

@@ -8,6 +8,7 @@ import numpy as np
 from fastdet.data import coco
 from fastdet.data.dataset import Dataset
 from fastdet.data.layout import UNSPLIT, files_below, standard_split
+from fastdet.data.memory import collector_paused
 from fastdet.data.problems import Problem, refuse_errors
 from fastdet.data.voc import read_voc
 from fastdet.data.yolo import find_description, is_description, read_yolo
@@ -15,15 +16,22 @@ from fastdet.data.yolo import find_description, is_description, read_yolo
 MOST_HELD_OUT = 5000
 
 
-def read_all(data: str | Path, problems: list[Problem]) -> dict[str, Dataset]:
-    """Give every split, with its usable boxes and crowd regions, and add what is wrong to `problems`."""
+@collector_paused()
+def read_all(data: str | Path, problems: list[Problem], *, to_train: bool = False) -> dict[str, Dataset]:
+    """Give every split, with its usable boxes and crowd regions, and add what is wrong to `problems`.
+
+    `to_train` leaves out a test split, unless there is no other.
+    """
     data = Path(data).expanduser()
     splits = _read_other_than_coco(data, problems)
     if splits is None:
-        splits = coco.read_all(data, problems)
+        splits = coco.read_all(data, problems, only=("train", "val") if to_train else ())
+    if to_train and len(splits) > 1:
+        splits.pop("test", None)
     return {name: dataset.cleaned(problems) for name, dataset in splits.items()}
 
 
+@collector_paused()
 def read_split(data: str | Path, split: str | None = None) -> Dataset:
     """Give one split in pixels: by default the validation split, or the only one. COCO's boxes stay as they are."""
     data, problems = Path(data).expanduser(), list[Problem]()
@@ -42,10 +50,7 @@ def read_split(data: str | Path, split: str | None = None) -> Dataset:
 def read_for_training(data: str | Path) -> tuple[Dataset, Dataset, bool]:
     """Give the training and validation splits, and whether the second was cut from the first."""
     data, problems = Path(data).expanduser(), list[Problem]()
-    splits = _read_other_than_coco(data, problems)
-    if splits is None:
-        splits = coco.read_all(data, problems, only=("train", "val"))
-    splits = {name: dataset.cleaned(problems) for name, dataset in splits.items() if name != "test" or len(splits) == 1}
+    splits = read_all(data, problems, to_train=True)
     refuse_errors(problems)
     others = [name for name in splits if name != "val"] or list(splits)
     if "train" not in splits and len(others) != 1:

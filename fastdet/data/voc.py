@@ -7,13 +7,24 @@ import os
 import re
 from collections import defaultdict
 from pathlib import Path, PureWindowsPath
+from typing import Any, NamedTuple
 from xml.etree import ElementTree
 
+import numpy as np
+
 from fastdet.data.dataset import Dataset
-from fastdet.data.label_files import LabelledImage, dataset_of
+from fastdet.data.label_files import Labels, dataset_of
 from fastdet.data.layout import SPLIT_WORDS, files_below, read_lines, split_of, standard_split, stem_key
 from fastdet.data.problems import Problem
 from fastdet.data.sources import IMAGE_SUFFIXES
+
+
+class LabelledImage(NamedTuple):
+    path: str
+    label_file: str
+    size: tuple[float, float]  # see Dataset.sizes
+    rows: list[tuple[float, ...]]  # see Labels
+    masks: list[Any]
 
 
 def read_voc(folder: Path, files: list[str], problems: list[Problem]) -> dict[str, Dataset]:
@@ -39,9 +50,18 @@ def read_voc(folder: Path, files: list[str], problems: list[Problem]) -> dict[st
         image.rows[:] = [(final[int(label)], *rest) for label, *rest in image.rows]
     names = [classes[key][1] for key in sorted(classes)]
     return {
-        split: dataset_of(folder, names, own)
-        for split, own in _splits(folder, images, len(files) > 1, problems).items()
+        split: _dataset(folder, names, own) for split, own in _splits(folder, images, len(files) > 1, problems).items()
     }
+
+
+def _dataset(folder: Path, names: list[str], images: list[LabelledImage]) -> Dataset:
+    labels = Labels(
+        np.repeat(np.arange(len(images)), [len(image.rows) for image in images]),
+        np.array([row for image in images for row in image.rows], np.float64).reshape(-1, 6),
+        [mask for image in images for mask in image.masks],
+    )
+    paths, files = [image.path for image in images], [image.label_file for image in images]
+    return dataset_of(folder, names, paths, files, [image.size for image in images], labels)
 
 
 def _splits(

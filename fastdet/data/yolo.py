@@ -1,7 +1,6 @@
 """YOLO's format: a text file for each image, with a row for each box or polygon, in shares of the image's size."""
 
 import itertools
-import math
 import os
 import re
 from collections import defaultdict
@@ -11,10 +10,11 @@ from typing import Any
 import yaml
 
 from fastdet.data.dataset import RELATIVE, Dataset
-from fastdet.data.label_files import LabelledImage, dataset_of
+from fastdet.data.label_files import dataset_of
 from fastdet.data.layout import SPLIT_WORDS, files_below, read_lines, split_of, standard_split, stem_key
 from fastdet.data.problems import Problem
 from fastdet.data.sources import IMAGE_SUFFIXES
+from fastdet.data.yolo_rows import read_rows
 
 _DESCRIPTION = re.compile(r"(?i)(\.data|\.names|\.labels|/classes\.txt|/labels\.txt)$")
 _LAST_IMAGES = re.compile(r"(.*(?:^|/))images/")
@@ -50,19 +50,24 @@ def read_yolo(folder: Path, description: Path | None, problems: list[Problem]) -
     splits = _listed_images(folder, description or folder, settings, problems)
     if not splits:
         splits = defaultdict(list)
-        for path in files_below(folder, IMAGE_SUFFIXES):
-            splits[split_of(Path(os.path.dirname(path)).relative_to(folder))].append(path)
+        for place, own_paths in itertools.groupby(files_below(folder, IMAGE_SUFFIXES), os.path.dirname):
+            splits[split_of(Path(place).relative_to(folder))].extend(own_paths)
 
     names, finder = settings.get("names"), _LabelFinder()
-    images = {}
-    for split, paths in splits.items():
-        images[split] = [_labelled(path, finder.find(path), names, "kpt_shape" in settings, problems) for path in paths]
+    files = {split: list(map(finder.find, paths)) for split, paths in splits.items()}
+    labels = {
+        split: read_rows(own, len(names) if names else 100_000, "kpt_shape" in settings, problems)
+        for split, own in files.items()
+    }
     _report_orphans(folder, finder, problems)
     if names is None:
         problems.append(Problem(folder, None, "no file names its classes, so they go by their numbers", is_error=False))
-        labels = (row[0] for own in images.values() for image in own for row in image.rows)
-        names = list(map(str, range(int(max(labels, default=-1)) + 1)))
-    return {split: dataset_of(description or folder, names, own) for split, own in images.items()}
+        highest = max((own.rows[:, 0].max(initial=-1) for own in labels.values()), default=-1)
+        names = list(map(str, range(int(highest) + 1)))
+    return {
+        split: dataset_of(description or folder, names, paths, files[split], [RELATIVE] * len(paths), labels[split])
+        for split, paths in splits.items()
+    }
 
 
 def _darknet_lists(folder: Path) -> dict[str, str]:
@@ -137,7 +142,8 @@ class _LabelFinder:
         self.folders: dict[str, dict[str, str]] = {}
         self.used: set[str] = set()
 
-    def find(self, image: str) -> str | None:
+    def find(self, image: str) -> str:
+        """Give "" for an image without a file."""
         folder, name = os.path.split(image)
         if folder not in self.folders:
             match = _LAST_IMAGES.match(f"{folder}/".lower())
@@ -147,7 +153,7 @@ class _LabelFinder:
             ]
             files = (file for place in places if os.path.isdir(place) for file in files_below(Path(place), {".txt"}, 1))
             self.folders[folder] = {stem_key(os.path.basename(file)): file for file in files}
-        if found := self.folders[folder].get(stem_key(name)):
+        if found := self.folders[folder].get(stem_key(name), ""):
             self.used.add(found)
         return found
 
@@ -170,55 +176,3 @@ def _report_orphans(folder: Path, finder: _LabelFinder, problems: list[Problem])
         )
     if not finder.used and not orphans:
         problems.append(Problem(folder, None, "it has no label files, in labels/ or beside the images"))
-
-
-def _labelled(
-    image: str, file: str | None, names: list[str] | None, has_keypoints: bool, problems: list[Problem]
-) -> LabelledImage:
-    """An image without a file has no objects."""
-    labelled = LabelledImage(image, file or "", RELATIVE, [], [])
-    try:
-        lines = read_lines(file) if file else []
-    except (OSError, ValueError) as error:
-        problems.append(Problem(Path(labelled.label_file), None, str(error).removeprefix(f"{file} ")))
-        return labelled
-    for number, line in enumerate(lines, 1):
-        try:
-            if values := _numbers(line, may_be_title=not labelled.rows):
-                box, polygon = _shape(values[:5] if has_keypoints else values, len(names) if names else 100_000)
-                labelled.rows.append((values[0], *box, number))
-                labelled.masks.append(polygon)
-        except ValueError as error:
-            problems.append(Problem(Path(labelled.label_file), number, f"{error}: {line.strip():.80}"))
-    return labelled
-
-
-def _numbers(line: str, *, may_be_title: bool) -> list[float]:
-    try:
-        return list(map(float, line.split()))
-    except ValueError:
-        line = line.partition("#")[0].replace('"', "")
-    words = [word.strip(",") for word in re.split(r"[\s;|]+", line) if word.strip(",")]
-    # Between other separators, a comma is a decimal one.
-    words = [word.replace(",", ".") for word in words] if len(words) >= 5 else re.findall(r"[^\s,;|]+", line)
-    is_number = [bool(re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", word)) for word in words]
-    if all(is_number):
-        return list(map(float, words))
-    if may_be_title and not any(is_number):
-        return []
-    raise ValueError(f"{words[is_number.index(False)]!r} is not a number")
-
-
-def _shape(values: list[float], classes: int) -> tuple[tuple[float, ...], list[list[float]] | None]:
-    label, *rest = values
-    if not 0 <= label < classes or label != int(label):
-        raise ValueError(f"the class must be a whole number from 0 to {classes - 1}")
-    if len(rest) not in (4, 5) and (len(rest) < 6 or len(rest) % 2):
-        raise ValueError("a row must be a class with x, y, width and height, or with a polygon's points")
-    points = rest[:4] if len(rest) < 6 else rest  # a fifth number is a score
-    if not math.isfinite(sum(points)) or max(points) > 2 or min(points) < -1:
-        raise ValueError("coordinates must be shares of the image's size, from 0 to 1")
-    if len(points) == 4:
-        return (points[0] - points[2] / 2, points[1] - points[3] / 2, points[2], points[3]), None
-    left, top = min(points[::2]), min(points[1::2])
-    return (left, top, max(points[::2]) - left, max(points[1::2]) - top), [points]

@@ -59,7 +59,9 @@ def assign(
     folder, (source, description) = Path(out or "").expanduser(), detector_of(weights, model, None)
     if out is not None:
         check_writable(
-            [folder / "pictures", folder / "objects.json"], overwrite=overwrite, inputs=dataset.image_paths()
+            [folder / "pictures", folder / "objects.json"],
+            overwrite=overwrite,
+            inputs=list(map(Path, dataset.image_paths())),
         )
         fresh_folder(folder / "pictures")
     # As a run of fine-tuning would begin.

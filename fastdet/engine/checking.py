@@ -40,7 +40,7 @@ def check(data: str | Path) -> DataReport:
         counts[name] = {"images": len(dataset.image_ids), "boxes": len(labels)}
         classes.update(dict.fromkeys(dataset.class_names, 0) | Counter(dataset.class_names[label] for label in labels))
         readers = [
-            functools.partial(_image_problem, dataset, index, path) for index, path in enumerate(dataset.find_images())
+            functools.partial(_image_problem, dataset, index, path) for index, path in enumerate(dataset.found_images)
         ]
         problems += filter(
             None, tracked(prefetched(readers, torch.get_num_threads(), 16), len(readers), f"Checking {name}")
@@ -49,9 +49,10 @@ def check(data: str | Path) -> DataReport:
     return DataReport(images, boxes, counts, dict(classes), problems)
 
 
-def _image_problem(dataset: Dataset, index: int, path: Path | None) -> Problem | None:
-    if path is None:
+def _image_problem(dataset: Dataset, index: int, file: str | None) -> Problem | None:
+    if file is None:
         return Problem(dataset.source, None, f"the image {dataset.file_names[index]} is missing")
+    path = Path(file)
     try:
         height, width = dataset.read_image(index, path).shape[:2]
     except (OSError, ValueError) as error:

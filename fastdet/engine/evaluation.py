@@ -80,7 +80,7 @@ def detect_all(dataset: Dataset, weights: Weights, images: range, limit: int, op
         )
 
     def read(index: int) -> Frame:
-        return Frame(File(paths[index], ""), dataset.read_image(index, paths[index]))
+        return Frame(File(Path(paths[index]), ""), dataset.read_image(index, paths[index]))
 
     # Unclipped, as YOLOX scores them.
     stream = predictor.detect((functools.partial(read, index) for index in images), clip=False)

@@ -38,7 +38,7 @@ def test_the_first_file_and_its_images_are_found(tmp_path, files, split, images)
         dataset = read_coco(data, split)
         assert (dataset.source, dataset.image_paths()) == (
             tmp_path / files[0],
-            [tmp_path / images / f"{i}.png" for i in (1, 2)],
+            [str(tmp_path / images / f"{i}.png") for i in (1, 2)],
         )
 
 
@@ -105,6 +105,29 @@ def test_a_bad_annotation_is_named(tmp_path, change, message):
     content["annotations"][1] |= change
     with pytest.raises(ValueError, match=f"a.json: the annotation with id 1 is unusable: {message}"):
         read_coco(write(tmp_path / "a.json", content))
+
+
+@pytest.mark.parametrize("other", ["é", float("nan")])  # the fast parser leaves NaN to the standard one
+def test_masks_are_kept_as_written_and_shown_in_errors(tmp_path, other):
+    masks = [[[1, 2, 30.5, 2, 9, 40]], {"size": [48, 64], "counts": "a\\1"}, [], None, [[0, 0, 4, 0, 4, 4]]]
+    content = labels(info=other)
+    content["annotations"] = [
+        content["annotations"][index // 4] | {"segmentation": mask} for index, mask in enumerate(masks)
+    ]
+    dataset = read_coco(write(tmp_path / "a.json", content))
+    assert (dataset.masks, dataset.subset(np.array([1])).masks) == ([*masks[:2], None, None, masks[4]], masks[4:])
+    content["annotations"][0]["area"] = "large"
+    with pytest.raises(ValueError, match=r'unusable: .* "segmentation": \[\[1, 2, 30.5'):
+        read_coco(write(tmp_path / "a.json", content))
+
+
+@pytest.mark.parametrize("mask", [b"[[1, 2,]]", b'"\xff"', b"[" * 100_000], ids=["comma", "byte", "depth"])
+def test_a_mask_that_is_not_json_is_refused_though_masks_are_parsed_later(tmp_path, mask):
+    (path := tmp_path / "a.json").write_bytes(
+        json.dumps(labels()).encode().replace(b'"bbox"', b'"segmentation": ' + mask + b', "bbox"')
+    )
+    with pytest.raises(ValueError, match=r"a\.json is not valid JSON"):
+        read_coco(path)
 
 
 JSON = st.recursive(

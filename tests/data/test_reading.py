@@ -214,6 +214,23 @@ def test_a_bad_yolo_row_is_named_by_its_line(tmp_path, row, message):
         read_for_training(tmp_path)
 
 
+def test_yolo_faults_come_in_order_and_spare_the_rows_between_them(tmp_path):
+    shapes.yolo(tmp_path, [[], [], []])
+    (tmp_path / "labels" / "0.txt").write_text("0 .5 .5 9 .5\n1 .5 .5 .5 .5\n0 x 1 1 1\n7\n0 0 0 1 0 .5 .25")
+    (tmp_path / "labels" / "1.txt").write_bytes(b"\xff")
+    (tmp_path / "labels" / "2.txt").write_text("1 0 0 1\n1 .25 .25 .5 .5 .9")
+    (dataset,) = read_all(tmp_path, problems := []).values()
+    assert [(problem.file.stem, problem.line) for problem in problems] == [
+        ("0", 1),
+        ("0", 3),
+        ("0", 4),
+        ("1", None),
+        ("2", 1),
+    ]
+    assert (dataset.objects.image.tolist(), dataset.masks) == ([0, 0, 2], [None, [[0, 0, 1, 0, 0.5, 0.25]], None])
+    assert dataset.objects.boxes.tolist() == [[0.25, 0.25, 0.5, 0.5], [0, 0, 1, 0.25], [0, 0, 0.5, 0.5]]
+
+
 @pytest.mark.parametrize(
     ("write", "name"), [(shapes.yolo, "labels/0.txt"), (shapes.yolo, "data.yaml"), (shapes.voc, "0.xml")]
 )

@@ -1,0 +1,46 @@
+"""Parsing COCO's JSON. Most of a large file is masks, which stay text until they are asked for."""
+
+import contextlib
+import json
+from pathlib import Path
+from typing import Any, TypedDict
+
+import msgspec
+
+from fastdet.data.masks import unpacked
+from fastdet.data.memory import collector_paused
+
+
+class _Annotation(TypedDict, total=False):
+    """Any value passes here: the reader's own checks can name the annotation."""
+
+    id: Any
+    image_id: Any
+    category_id: Any
+    bbox: Any
+    area: Any
+    iscrowd: Any
+    segmentation: msgspec.Raw
+
+
+class AnnotationFile(TypedDict):
+    images: Any
+    annotations: list[_Annotation]
+    categories: Any
+
+
+@collector_paused()
+def read_json(path: Path, likely: Any = AnnotationFile) -> Any:
+    """Parse any JSON, and that of the `likely` type fast."""
+    data = path.read_bytes()
+    try:
+        text = data if data.isascii() else data.decode(json.detect_encoding(data), "surrogatepass")
+        with contextlib.suppress(ValueError, msgspec.DecodeError):
+            return msgspec.json.decode(text, type=likely)
+        return json.loads(text)  # which also takes NaN, and gives the line of a fault
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path} is not valid JSON: {error}") from error
+
+
+def as_text(item: Any) -> str:
+    return json.dumps(item, default=unpacked)
