@@ -67,6 +67,13 @@ def note_time(benchmark):
 
 
 @pytest.fixture
+def note(benchmark):
+    """For a line below the tables."""
+    benchmark.pedantic(lambda: None)
+    return NOTES.append
+
+
+@pytest.fixture
 def check_memory():
     """Notes a call's peak memory below the tables. Unlike time it is repeatable, so too much is a failure."""
 

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 
+import cv2
 import pytest
 import torch
 
@@ -110,9 +111,11 @@ def test_an_epoch(note_time, require, real_data, nano_weights, pytestconfig, tmp
     note_time("An epoch of YOLOX-Nano", "BCCD, 416 px, batch 8", contender, float(output), target=2)
 
 
-def cocos_size(folder, photo, kind):
+def cocos_size(folder, photo, kind, share=1):
     """118,000 links to a few images, with 860,000 boxes; in COCO's format each has a polygon of 24 points."""
-    count, polygon = 118_000, [[round(17.31 * point % 400, 2) for point in range(48)]]
+    count, boxes = round(118_000 * share), round(860_000 * share)
+    folder.mkdir(exist_ok=True)
+    polygon = [[round(17.31 * point % 400, 2) for point in range(48)]]
     for name in "images", "labels" if kind == "YOLO" else "annotations":
         (folder / name).mkdir()
     for image in range(count):
@@ -123,7 +126,7 @@ def cocos_size(folder, photo, kind):
             path.hardlink_to(original)
         if kind == "YOLO":
             (folder / "labels" / f"{path.stem}.txt").write_text(
-                "3 0.512345 0.412345 0.212345 0.112345\n" * (7 + (image < 34_000))
+                "3 0.512345 0.412345 0.212345 0.112345\n" * (7 + (image < boxes - 7 * count))
             )
     if kind == "COCO":
         item = {
@@ -137,7 +140,7 @@ def cocos_size(folder, photo, kind):
             "images": [
                 {"id": image, "file_name": f"{image:012d}.jpg", "width": 640, "height": 427} for image in range(count)
             ],
-            "annotations": [item | {"id": id_, "image_id": id_ % count} for id_ in range(860_000)],
+            "annotations": [item | {"id": id_, "image_id": id_ % count} for id_ in range(boxes)],
             "categories": [{"id": 1, "name": "thing"}],
         }
         (folder / "annotations" / "instances_train.json").write_text(json.dumps(content))
@@ -157,4 +160,29 @@ def test_starting_on_a_set_of_cocos_size(note_time, real_data, tmp_path, kind):
         target=None,
     )
     assert len(sources.rows) + len(validation.objects.label) == 860_000
+    shutil.rmtree(tmp_path)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_workers_share_the_labels(note, real_data, pytestconfig, tmp_path):
+    """A worker is to need no more for a set of COCO's size than for a hundredth of it."""
+    photo = cv2.imread(str(real_data("coco_photos/images/000000397133.jpg")))
+    cv2.imwrite(
+        small := str(tmp_path / "small.jpg"), cv2.resize(photo, (64, 43))
+    )  # so that many samples take little time
+    for name, share in ("few", 0.01), ("all", 1):
+        cocos_size(tmp_path / name, small, "COCO", share)
+
+    def mebibytes(name, *options):
+        command = [sys.executable, "-m", "benchmarks.worker_memory", tmp_path / name, *options]
+        found = json.loads(subprocess.check_output(command, cwd=pytestconfig.rootpath))
+        return found["labels"] / 2**20, [size / 2**20 for size in found["workers"]]
+
+    for options in ["fork"], ["spawn"], ["fork", "--copied"]:
+        (_, few), (labels, workers) = (mebibytes(name, *options) for name in ("few", "all"))
+        note(
+            f"A worker's private memory, {' '.join(options)}: {max(workers):.0f} MiB at COCO's size, "
+            f"whose labels take {labels:.0f} MiB; {max(few):.0f} MiB at a hundredth of it"
+        )
+        assert [size - max(few) > labels / 2 for size in workers] == ["--copied" in options] * 2
     shutil.rmtree(tmp_path)

@@ -1,21 +1,19 @@
 """The training loop."""
 
 import contextlib
-import ctypes
 import dataclasses
 import itertools
 import math
-import platform
 import sys
 import time
 from collections.abc import Generator, Iterator
 
-import cv2
 import torch
-from torch.utils.data import DataLoader
 
-from fastdet.data.batches import Batch, Request, Sources, make_batch
+from fastdet.data.batches import Batch, Sources
 from fastdet.data.dataset import Dataset, Results
+from fastdet.data.loading import load_batches
+from fastdet.data.memory import ANY_SIZE, keep_freed_memory
 from fastdet.engine.evaluation import detect_all
 from fastdet.engine.learner import Learner
 from fastdet.engine.progress import tracked
@@ -37,7 +35,7 @@ class Loop:
     def run(self, history: History) -> None:
         """Go on from the epochs in `history`, and add to it."""
         recipe = self.learner.recipe
-        _keep_freed_memory()
+        keep_freed_memory(ANY_SIZE)
         torch.backends.cudnn.benchmark = True
         with contextlib.closing(self._batches(len(history))) as batches:
             for epoch in range(len(history), recipe.epochs):
@@ -57,15 +55,7 @@ class Loop:
         requests = (
             request for epoch in epochs for request in recipe.requests(epoch, self.sources.count, *self.rank[:2])
         )
-        options = {
-            "num_workers": self.workers,
-            "pin_memory": self.rank.device.type == "cuda",
-            "worker_init_fn": _start_worker,
-        }
-        for batch in DataLoader(_Batches(self.sources, fill), None, sampler=requests, **options):  # type: ignore[arg-type]
-            if isinstance(batch, Exception):
-                raise batch
-            yield batch
+        return load_batches(self.sources, fill, requests, self.workers, pin=self.rank.device.type == "cuda")
 
     def _train(self, epoch: int, batches: Iterator[Batch]) -> dict[str, float | None]:
         learner, recipe = self.learner, self.learner.recipe
@@ -98,7 +88,9 @@ class Loop:
         self.learner.share_average()
         shard = range(self.rank.number, len(self.validation.image_ids), self.rank.total)
         own = detect_all(self.validation, self.learner.average, shard, 100, {"device": str(self.rank.device)})
-        metrics = score(self.validation, Results.joined(self.rank.gather(own))).metrics
+        found = self.rank.gather(own)
+        metrics = score(self.validation, Results.joined(found)).metrics if self.rank.number == 0 else {}
+        metrics = self.rank.gather(metrics)[0]
         return {name: metrics[name] for name in ("AP", "AP50", "AP75")}
 
     def _save(self, history: History, *, with_curves: bool) -> None:
@@ -119,26 +111,3 @@ class Loop:
 
     def _last_good(self) -> str:
         return f"The last good weights are {self.folder.last}" if self.folder.last.exists() else "No epoch was saved"
-
-
-class _Batches(torch.utils.data.Dataset[Batch | Exception]):
-    def __init__(self, sources: Sources, fill: int) -> None:
-        self.sources, self.fill = sources, fill
-
-    def __getitem__(self, request: Request) -> Batch | Exception:
-        try:
-            return make_batch(self.sources.__getitem__, self.sources.count, self.fill, request)
-        except (OSError, ValueError) as error:
-            return error  # raised in a worker, it would arrive buried in a traceback
-
-
-def _start_worker(_: int) -> None:
-    cv2.setNumThreads(0)  # the workers already fill the cores
-
-
-def _keep_freed_memory() -> None:
-    """glibc would return each step's activations to the system, and the next would fault them in again."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3
-        for option in trim_threshold, mmap_threshold:
-            ctypes.CDLL(None).mallopt(option, 2**31 - 1)

@@ -14,7 +14,7 @@ from fastdet.data.dataset import Dataset, Results
 from fastdet.data.reading import read_split
 from fastdet.data.sources import File, Frame
 from fastdet.engine.files import check_writable, replacing
-from fastdet.engine.predictor import MOST_DETECTIONS, Predictor
+from fastdet.engine.predictor import Predictor, check_max_detections
 from fastdet.engine.progress import tracked
 from fastdet.engine.scoring import Evaluation, score
 from fastdet.engine.weights import Weights
@@ -48,8 +48,7 @@ def evaluate(
         raise ValueError("give either weights to run, or a results file to score")
     if results is not None and options:
         raise ValueError(f"a results file is scored as it is, so {', '.join(options)} would have no effect")
-    if not 1 <= max_detections <= MOST_DETECTIONS:
-        raise ValueError(f"max_detections is {max_detections} but must be from 1 to {MOST_DETECTIONS}")
+    check_max_detections(max_detections)
     dataset = read_split(data, split)
     if not dataset.image_ids or not dataset.class_ids:
         raise ValueError(f"{dataset.source} lists no {'categories' if dataset.image_ids else 'images'}")

@@ -181,11 +181,15 @@ def input_size(size: int | Sequence[int] | None, default: tuple[int, int]) -> tu
     return sides[0], sides[1]
 
 
+def check_max_detections(max_detections: int) -> None:
+    if not 1 <= max_detections <= MOST_DETECTIONS:
+        raise ValueError(f"max_detections is {max_detections} but must be from 1 to {MOST_DETECTIONS}")
+
+
 def postprocess_options(score: float, nms: float, agnostic: bool, max_detections: int) -> dict[str, Any]:
     check_fraction("score", score)
     check_fraction("nms", nms)
-    if not 1 <= max_detections <= MOST_DETECTIONS:
-        raise ValueError(f"max_detections is {max_detections} but must be from 1 to {MOST_DETECTIONS}")
+    check_max_detections(max_detections)
     return {
         "score_threshold": score,
         "iou_threshold": nms,

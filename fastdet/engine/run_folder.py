@@ -16,7 +16,7 @@ from torch import Tensor
 from fastdet.data.batches import Batch
 from fastdet.data.layout import RUN_MARK
 from fastdet.engine.files import DRAFT_PREFIX, replacing
-from fastdet.engine.weights import METADATA_KEY, description_json, parse_description, save
+from fastdet.engine.weights import METADATA_KEY, description_json, read_safetensors, save
 from fastdet.engine.writers import draw
 from fastdet.models import Description, Detector
 
@@ -74,11 +74,10 @@ class RunFolder:
                 )
             return None
         try:
-            with safetensors.safe_open(self.state, "pt") as file:
-                notes, description = json.loads(file.metadata()["fastdet.state"]), parse_description(file.metadata())
-            tensors = safetensors.torch.load_file(self.state)
-        except (safetensors.SafetensorError, KeyError, TypeError) as error:
-            raise ValueError(f"{self.state} is damaged: {error}") from error
+            tensors, description, metadata = read_safetensors(self.state)
+            notes = json.loads(metadata["fastdet.state"])
+        except (ValueError, KeyError) as error:
+            raise ValueError(f"cannot resume from {self.state}: {error}") from error
         if notes["format_version"] != STATE_VERSION:
             raise ValueError(f"{self.state} has format version {notes['format_version']}; upgrade fastdet")
         return State(tensors, notes["history"], notes["data_digest"], description)

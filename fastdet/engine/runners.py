@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from fastdet.contract.postprocess import Detections
+from fastdet.data.memory import keep_freed_memory
 from fastdet.engine.weights import Weights, adjusted, detector_of, parse_description
 from fastdet.models import Description, build, for_inference
 
@@ -29,8 +30,7 @@ def open_runner(weights: Weights, model: str | None, names: Sequence[str] | None
         return runner._replace(description=adjusted(runner.description, model, names))
     detector, description = detector_of(weights, model, names)
     folded = for_inference(detector, device)
-    # Once it has freed a block this large, glibc keeps a batch's activations for the next, and faults in no pages.
-    torch.empty(31 << 20, dtype=torch.uint8, device="cpu")
+    keep_freed_memory(32 << 20)  # as far as glibc would go by itself: the process may be the caller's
     return Runner(description, lambda images, **options: folded.predict(images.to(device), **options), None, {})
 
 

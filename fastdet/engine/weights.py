@@ -39,7 +39,7 @@ def load(weights: str | Path, *, model: str | None = None, names: Sequence[str] 
             f"{path} is an export, which only predict and eval take; give the weights that it was made from"
         )
     try:
-        detector = _read_safetensors(path) if path.suffix.lower() == ".safetensors" else _read_official(path)
+        detector = _read_own(path) if path.suffix.lower() == ".safetensors" else _read_official(path)
     except ValueError as error:
         raise ValueError(f"cannot load {path}: {error}") from error
     detector.description = adjusted(detector.description, model, names)
@@ -51,12 +51,11 @@ def save(detector: Detector, path: str | Path) -> None:
     if Path(path).suffix.lower() != ".safetensors":
         raise ValueError(f"{path} must end in .safetensors")
     tensors = {name: tensor.cpu().contiguous() for name, tensor in detector.state_dict().items()}
-    _check_fit(
-        build(detector.description.model, len(detector.description.class_names), **detector.description.options),
-        tensors,
-    )
+    description = detector.description
+    with torch.device("meta"):  # only the shapes matter
+        _check_fit(build(description.model, len(description.class_names), **description.options), tensors)
     with replacing(Path(path).expanduser()) as draft:
-        draft.write_bytes(safetensors.torch.save(tensors, {METADATA_KEY: description_json(detector.description)}))
+        draft.write_bytes(safetensors.torch.save(tensors, {METADATA_KEY: description_json(description)}))
 
 
 def detector_of(weights: Weights, model: str | None, names: Sequence[str] | None) -> tuple[Detector, Description]:
@@ -99,13 +98,19 @@ def parse_description(metadata: Mapping[str, str] | None) -> Description:
         raise ValueError(f"its description is damaged: {error!r}") from error
 
 
-def _read_safetensors(path: Path) -> Detector:
+def read_safetensors(path: Path) -> tuple[dict[str, Tensor], Description, dict[str, str]]:
+    """Give the tensors, the description and all the metadata."""
     try:
         with safetensors.safe_open(path, "pt") as file:
-            description = parse_description(file.metadata())
-        tensors = safetensors.torch.load_file(path)
+            metadata = file.metadata()
+        description = parse_description(metadata)
+        return safetensors.torch.load_file(path), description, metadata
     except safetensors.SafetensorError as error:
         raise ValueError(f"it is truncated, or not safetensors: {error}") from error
+
+
+def _read_own(path: Path) -> Detector:
+    tensors, description, _ = read_safetensors(path)
     detector = build(description.model, class_names=description.class_names, **description.options)
     detector.description = description
     return _filled(detector, tensors)

@@ -87,9 +87,12 @@ class Detector(nn.Module, abc.ABC):
         """Give the images as the layers take them."""
         if images.dim() != 4 or images.shape[1] != 3:
             raise ValueError(f"images has shape {shape_text(images)} but must be [B, 3, H, W], BGR from 0 to 255")
-        below, right = (-side % STRIDE for side in images.shape[2:])
-        if below or right:
-            images = pad(images, (0, right, 0, below), value=self.description.preprocessing.fill)
+        height, width = images.shape[2:]
+        full_height, full_width = padded_size((height, width))
+        if full_height > height or full_width > width:
+            images = pad(
+                images, (0, full_width - width, 0, full_height - height), value=self.description.preprocessing.fill
+            )
         return images.to(next(self.parameters()).dtype)
 
 

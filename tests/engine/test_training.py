@@ -1,22 +1,29 @@
 import csv
 import errno
 import itertools
+import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
 import time
 from pathlib import Path
 
+import cv2
+import numpy as np
 import pytest
 import safetensors.torch
 import torch
 
 from fastdet import engine, models
+from fastdet.data.reading import read_split
 from fastdet.engine.learner import Learner
 from fastdet.engine.recipe import choose_recipe
 from fastdet.models.catalogue import adapt, entry_of
 from tests.data import shapes
+from tests.data.coco_files import write
+from tests.engine import counting_rank
 from tests.inputs import assert_identical
 
 QUICK = {
@@ -138,6 +145,13 @@ def test_resuming_refuses_other_settings_or_labels(tmp_path):
         engine.train(out=tmp_path / "run", resume=True)
 
 
+def test_a_damaged_state_is_named(tmp_path, data):
+    engine.train(data, out=tmp_path, **QUICK | {"epochs": 1})
+    (state := tmp_path / "state.safetensors").write_bytes(state.read_bytes()[:-9])
+    with pytest.raises(ValueError, match=r"cannot resume from .*state.safetensors: it is truncated"):
+        engine.train(out=tmp_path, resume=True)
+
+
 def test_a_diverged_run_stops_with_its_last_good_weights(tmp_path, data, monkeypatch):
     monkeypatch.setattr(engine.Recipe, "learning_rate", lambda _, progress: 1e-3 if progress <= 1 else 1e30)
     with pytest.raises(
@@ -173,6 +187,21 @@ def test_a_bad_image_is_named_when_it_is_met(tmp_path, workers):
         engine.train(tmp_path, out=tmp_path / "run", workers=workers, cache=False, **QUICK)
 
 
+TORCHRUN = [
+    "-m",
+    "torch.distributed.run",
+    "--nproc-per-node=2",
+    "--rdzv-backend=c10d",
+    "--rdzv-endpoint=127.0.0.1:0",
+    "--local-addr=127.0.0.1",
+]
+
+
+def run_two_ranks(*arguments):
+    root, environment = Path(__file__).parents[2], os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+    subprocess.run([sys.executable, *arguments], check=True, cwd=root, env=environment)
+
+
 @pytest.mark.parametrize("launcher", ["--devices", "torchrun"])
 def test_two_ranks_score_uneven_shards_as_one_does(tmp_path, nano_weights, launcher):
     # The second rank's one validation image is blank, and its share of a batch sometimes has no objects.
@@ -192,22 +221,33 @@ def test_two_ranks_score_uneven_shards_as_one_does(tmp_path, nano_weights, launc
         "--lr",
         "0.003",
     )
-    if launcher == "torchrun":
-        start = [
-            "-m",
-            "torch.distributed.run",
-            "--nproc-per-node=2",
-            "--rdzv-backend=c10d",
-            "--rdzv-endpoint=127.0.0.1:0",
-            "--local-addr=127.0.0.1",
-        ]
-        arguments = [*start, *command(data, tmp_path / "run", *more)]
-    else:
-        arguments = command(data, tmp_path / "run", *more, "--devices", "2")
-    subprocess.run([sys.executable, *arguments], check=True, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"})
+    arguments = command(data, tmp_path / "run", *more)
+    run_two_ranks(*([*TORCHRUN, *arguments] if launcher == "torchrun" else [*arguments, "--devices", "2"]))
     ap = engine.evaluate(data, tmp_path / "run" / "last.safetensors").metrics["AP"]
     assert float(outcome(tmp_path / "run")[0][-1]["AP"]) == pytest.approx(ap, abs=1e-6)
     assert ap > 0
+
+
+def test_a_rank_that_detects_nothing_leaves_the_metrics_those_of_one_process(tmp_path, real_data, nano_weights):
+    # The second rank's one image is blanked, but keeps its labels, which must count as missed.
+    photos = read_split(real_data("coco_photos"))
+    content, data = json.loads(photos.source.read_bytes()), tmp_path / "data"
+    chosen = np.unique(photos.objects.image)[:3]
+    ids = [photos.image_ids[index] for index in chosen]
+    content["images"] = [image for image in content["images"] if image["id"] in ids]
+    content["annotations"] = [item for item in content["annotations"] if item["image_id"] in ids]
+    for split in "train", "val":
+        write(data / split / "labels.json", content)
+        paths = [shutil.copy(photos.image_paths()[index], data / split) for index in chosen]
+    cv2.imwrite(paths[1], np.full_like(cv2.imread(paths[1]), 114))
+
+    run_two_ranks(*TORCHRUN, "-m", counting_rank.__name__, data, nano_weights, tmp_path)
+    ranks = [json.loads((tmp_path / f"{number}.json").read_text()) for number in range(2)]
+    assert [(own["images"], own["detections"] > 0, own["scorings"]) for own in ranks] == [(2, True, 1), (1, False, 0)]
+    alone = engine.evaluate(data, tmp_path / "run" / "last.safetensors", score=counting_rank.SCORE).metrics
+    assert 0 < alone["AP"] < 1
+    for own, name in itertools.product(ranks, ("AP", "AP50", "AP75")):
+        assert own[name] == pytest.approx(alone[name], abs=1e-6)
 
 
 def recipe_for(model, images, is_fine_tuning=False, ranks=1, **given):
