@@ -3,6 +3,7 @@
 import collections
 import os
 import statistics
+import time
 
 import pytest
 import torch
@@ -55,6 +56,37 @@ def race(benchmark):
 
 
 @pytest.fixture
+def race_together(benchmark, pytestconfig):
+    """Like `race`, for contenders that are slow to set up: `runs` names them, and they take turns."""
+
+    def race(table, row, runs, *, device, target=None):
+        times, table = {name: [] for name in runs}, f"{table}, {device}"
+
+        def turn():
+            for name, run in runs.items():
+                start = time.perf_counter()
+                run()
+                torch.cuda.synchronize() if device == "cuda" else None
+                times[name].append(time.perf_counter() - start)
+
+        benchmark.pedantic(turn, rounds=3)
+        while sum(map(sum, times.values())) < float(pytestconfig.getoption("benchmark_max_time")):
+            turn()
+        for name, own in times.items():
+            key = table, row, name
+            RESULTS[table][row][name], TARGETS[key], LIMITS[key], PEAKS[key] = statistics.median(own), target, None, ""
+
+    return race
+
+
+@pytest.fixture
+def note(benchmark):
+    """Prints a line below the tables."""
+    yield NOTES.append
+    benchmark.stats or benchmark.pedantic(lambda: None)  # it warns if it goes unused
+
+
+@pytest.fixture
 def note_time(benchmark):
     """For a time that was measured elsewhere, on the CPU. Asking for `benchmark` keeps it out of the tests."""
 
@@ -64,13 +96,6 @@ def note_time(benchmark):
         RESULTS[table][row][contender], TARGETS[key], LIMITS[key], PEAKS[key] = seconds, target, None, ""
 
     return note
-
-
-@pytest.fixture
-def note(benchmark):
-    """For a line below the tables."""
-    benchmark.pedantic(lambda: None)
-    return NOTES.append
 
 
 @pytest.fixture

@@ -22,6 +22,7 @@ from fastdet.ops.dynamic_k import dynamic_k_match
 from fastdet.ops.iou import box_iou
 from fastdet.ops.max_iou import max_iou_assign
 from fastdet.ops.nms import batched_nms, nms
+from fastdet.ops.ota import ota_assign
 from fastdet.ops.postprocess import postprocess
 from fastdet.ops.simota import simota_assign
 from fastdet.ops.soft_label import dynamic_soft_label_assign
@@ -49,6 +50,7 @@ __all__ = [
     "losses",
     "max_iou_assign",
     "nms",
+    "ota_assign",
     "patch",
     "postprocess",
     "reference",

@@ -55,5 +55,7 @@ def example(name, *, device="cpu", boxes=5, size=96, seed=0):
     return Call(name, *calls[name])
 
 
-NAMES = [name for name in fastdet.reference.__all__ if name != "anchor_grid"]
+NAMES = [
+    name for name in fastdet.reference.__all__ if name not in ("anchor_grid", "ota_assign")
+]  # those have no kernels
 NEVER_WAITING = [name for name in NAMES if not name.endswith("nms")]

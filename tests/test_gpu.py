@@ -81,14 +81,16 @@ def test_another_device_than_the_current_one(name):
 
 
 @pytest.mark.parametrize("precision", ["bfloat16", "float16"])
-@pytest.mark.parametrize("model", ["yolox-nano", "yolov1-r18"])
+@pytest.mark.parametrize(
+    "model", ["yolox-nano", "yolox-nano-e2e", "yolov1-r18", "ghm", "fsaf", "foveabox", "vfnet", "fcos", "atss", "ota"]
+)
 def test_a_training_step_never_waits(model, precision):
     from fastdet.data.batches import Batch
     from fastdet.engine.learner import Learner
     from fastdet.engine.recipe import choose_recipe
 
     recipe = choose_recipe(
-        {"precision": precision}, {"size": 128}, images=10**5, val_images=1, is_fine_tuning=False, ranks=1
+        {"precision": precision, "clip": 35}, {"size": 128}, images=10**5, val_images=1, is_fine_tuning=False, ranks=1
     )
     learner = Learner(fastdet.models.build(model, 3), recipe, torch.device("cuda"))
     fields = (

@@ -49,7 +49,7 @@ def assign(
 
     Args:
         data: A COCO, YOLO or Pascal VOC folder or file.
-        weights: A .safetensors or YOLOX .pth file, or coco for the official release.
+        weights: A .safetensors or .pth file, or coco for the official release.
         split: Which split to use; by default the training split.
         out: The folder for the pictures and objects.json; the command makes a new one in runs/.
         overwrite: Replace what an earlier run left in the folder.

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fastdet.contract.postprocess import Detections
+from fastdet.contract.postprocess import Detections, ImageDetections
 from fastdet.engine.files import check_writable, replacing
 from fastdet.engine.predictor import input_size, postprocess_options
 from fastdet.engine.runners import BUILT_IN_KEY, open_onnx
@@ -36,7 +36,7 @@ def export(
     """Write ONNX with a dynamic batch, checked against PyTorch on ONNX Runtime.
 
     Args:
-        weights: A .safetensors or YOLOX .pth file, or coco for the official release.
+        weights: A .safetensors or .pth file, or coco for the official release.
         out: The file to write; by default MODEL.onnx. One that ends in .safetensors gets fastdet's own format.
         overwrite: Replace that file.
         raw: Give the head's outputs, without decoding and NMS.
@@ -112,17 +112,26 @@ def _check(detector: Detector, path: Path, options: dict[str, Any]) -> None:
     blocks[0] = detector.description.preprocessing.fill
     images, runner = nn.functional.interpolate(blocks, size), open_onnx(path, torch.device("cpu"))
     options = options if runner.built_in else options | {"score_threshold": 0.0}
-    found, expected = runner.detect(images, **{"classes": None} | options), detector.predict(images, **options)
-
-    # Rounding may reorder equal scores, so each row is compared with what PyTorch gives for its anchor.
-    every = detector.predict(images, score_threshold=0.0, iou_threshold=1.0, max_detections=None)
-    for own, best, all_rows in zip(found.unpadded(), expected.scores[:, 0], every.unpadded(), strict=True):
-        rows = all_rows.anchor_index.argsort()
-        rows = rows[torch.searchsorted(all_rows.anchor_index[rows], own.anchor_index).clamp(max=len(rows) - 1)]
-        agrees = (
-            torch.allclose(own.boxes, all_rows.boxes[rows], rtol=1e-3, atol=0.1)
-            and torch.allclose(own.scores, all_rows.scores[rows], atol=1e-3)
-            and abs(max([options["score_threshold"], *own.scores[:1]]) - max(options["score_threshold"], best)) <= 1e-3
-        )
-        if not agrees:
+    found, outputs = runner.detect(images, **{"classes": None} | options), detector(images)
+    expected = detector.detect(outputs, size, **options)
+    for image, (own, best) in enumerate(zip(found.unpadded(), expected.scores[:, 0], strict=True)):
+        agrees = abs(max([options["score_threshold"], *own.scores[:1]]) - max(options["score_threshold"], best)) <= 1e-3
+        if not (agrees and _are_among(own, detector, tuple(output[image : image + 1] for output in outputs))):
             raise RuntimeError("ONNX Runtime's detections differ from PyTorch's, so nothing was written")
+
+
+def _are_among(own: ImageDetections, detector: Detector, outputs: tuple[Tensor, ...]) -> bool:
+    """Rounding may reorder equal scores, so each row is compared with what PyTorch gives for its anchor."""
+    if not len(own.scores):
+        return True
+    options = {"score_threshold": 0.99 * float(own.scores[-1]), "iou_threshold": 1.0, "max_detections": None}
+    (every,) = detector.detect(outputs, detector.description.preprocessing.size, **options).unpadded()
+    if not len(every.scores):
+        return False
+    classes = len(detector.description.class_names)
+    own_keys, keys = (rows.anchor_index * classes + rows.labels * detector.multi_label for rows in (own, every))
+    keys, order = keys.sort()
+    rows = order[torch.searchsorted(keys, own_keys).clamp(max=len(keys) - 1)]
+    return torch.allclose(own.boxes, every.boxes[rows], rtol=1e-3, atol=0.1) and torch.allclose(
+        own.scores, every.scores[rows], atol=1e-3
+    )

@@ -77,6 +77,9 @@ class Learner:
             totals = {name: totals.get(name, 0) + loss.detach() / len(parts) for name, loss in losses.items()}
         for group in self.optimizer.param_groups:
             group["lr"] = learning_rate
+        if self.recipe.clip:
+            self.scaler.unscale_(self.optimizer)
+            nn.utils.clip_grad_norm_(self.detector.parameters(), self.recipe.clip)
         self.scaler.step(self.optimizer)
         self.scaler.update()
         self.optimizer.zero_grad()

@@ -22,36 +22,39 @@ def translate_postprocess(
     classes: Any,
     box_format: str,
 ) -> tuple[Any, ...]:
-    if multi_label or classes is not None:
-        raise NotImplementedError("postprocess exports without multi_label and classes")
+    if classes is not None or (multi_label and class_agnostic):
+        raise NotImplementedError("postprocess exports without classes, and with multi_label only within each class")
     _, anchors, class_count = pred_cls.shape
-    boxes, labels = _corners(pred_boxes, box_format), op.ArgMax(pred_cls, axis=2, keepdims=0)
-    scores = _probability(op.ReduceMax(pred_cls, [2], keepdims=0), from_logits)
+    boxes, per_anchor = _corners(pred_boxes, box_format), class_count if multi_label else 1
+    labels = None if multi_label else op.ArgMax(pred_cls, axis=2, keepdims=1)
+    scores = _probability(pred_cls if multi_label else op.ReduceMax(pred_cls, [2]), from_logits)  # [B, A, per_anchor]
     if pred_obj is not None:
-        scores = op.Mul(scores, _probability(op.Reshape(pred_obj, [-1, anchors]), from_logits))
-    is_finite = op.Equal(op.ReduceSum(op.Sub(boxes, boxes), [2], keepdims=0), 0.0)
+        scores = op.Mul(scores, _probability(op.Reshape(pred_obj, [-1, anchors, 1]), from_logits))
+    is_finite = op.Equal(op.ReduceSum(op.Sub(boxes, boxes), [2]), 0.0)
     # -1 marks what is out: NonMaxSuppression's own threshold is strict.
     scores = op.Where(op.And(op.GreaterOrEqual(scores, float(score_threshold)), is_finite), scores, -1.0)
 
-    # Each class has a row of its own. Shifting its boxes instead would round their IoUs.
-    by_class = op.Unsqueeze(scores, [1])
-    if not class_agnostic:
-        rows = op.Reshape(op.Constant(value_ints=list(range(class_count))), [1, -1, 1])
-        by_class = op.Where(op.Equal(op.Unsqueeze(labels, [1]), rows), by_class, -1.0)
-    selected = op.NonMaxSuppression(boxes, by_class, [max_detections], [float(iou_threshold)], [-0.5])
-    places = op.Gather(selected, [0, 2], axis=1)  # [K, 2]: image, anchor
-    survivors = op.ScatterND(
-        op.Expand(op.Constant(value_float=-1.0), op.Shape(scores)), places, op.GatherND(scores, places)
-    )
+    if iou_threshold < 1:
+        # Each class has a row of its own. Shifting its boxes instead would round their IoUs.
+        by_class = op.Transpose(scores, perm=[0, 2, 1])
+        if not (class_agnostic or multi_label):
+            rows = op.Reshape(op.Constant(value_ints=list(range(class_count))), [1, -1, 1])
+            by_class = op.Where(op.Equal(op.Transpose(labels, perm=[0, 2, 1]), rows), by_class, -1.0)
+        selected = op.NonMaxSuppression(boxes, by_class, [max_detections], [float(iou_threshold)], [-0.5])
+        places = op.Mul(op.Gather(selected, [0, 2, 1], axis=1), [1, 1, int(multi_label)])  # image, anchor, column
+        nothing = op.Expand(op.Constant(value_float=-1.0), op.Shape(scores))
+        scores = op.ScatterND(nothing, places, op.GatherND(scores, places))
 
-    padded = op.Pad(survivors, [0, 0, 0, max(max_detections - anchors, 0)], -1.0)
-    best, anchor = op.TopK(padded, [max_detections], axis=1)
-    is_real = op.GreaterOrEqual(best, 0.0)
+    count = anchors * per_anchor
+    padded = op.Pad(op.Reshape(scores, [-1, count]), [0, 0, 0, max(max_detections - count, 0)], -1.0)
+    best, place = op.TopK(padded, [max_detections], axis=1)
+    is_real, anchor = op.GreaterOrEqual(best, 0.0), op.Div(place, per_anchor)
     index = op.Unsqueeze(op.Where(is_real, anchor, 0), [2])
+    label = op.Mod(place, per_anchor) if multi_label else op.Squeeze(op.GatherND(labels, index, batch_dims=1), [2])
     return (
         op.Where(op.Unsqueeze(is_real, [2]), op.GatherND(boxes, index, batch_dims=1), 0.0),
         op.Where(is_real, best, 0.0),
-        op.Where(is_real, op.GatherND(labels, index, batch_dims=1), -1),
+        op.Where(is_real, label, -1),
         op.Where(is_real, anchor, -1),
         op.ReduceSum(op.Cast(is_real, to=TensorProto.INT64), [1], keepdims=0),
     )

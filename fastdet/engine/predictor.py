@@ -22,6 +22,7 @@ from fastdet.ops.nms import batched_nms
 SIDES = range(32, 8193)
 MOST_BATCH_PIXELS = 2**28
 MOST_DETECTIONS = 100_000
+TILE_IOU = 0.65
 
 
 class Prediction(NamedTuple):
@@ -61,7 +62,7 @@ class Predictor:
         """Load the weights.
 
         Args:
-            weights: A .safetensors, YOLOX .pth or exported .onnx file, or coco for the official release.
+            weights: A .safetensors, .pth or exported .onnx file, or coco for the official release.
             model: Whose official release coco means; by default yolox-s.
             names: Class names, in place of the weights' own.
             device: cpu, cuda, cuda:N or mps; by default the best there is.
@@ -160,9 +161,9 @@ class Predictor:
     ) -> Prediction:
         (height, width), (boxes, scores, labels) = pixels.shape[:2], map(torch.cat, zip(*parts, strict=True))
         if len(parts) > 1:
-            kept = batched_nms(
-                boxes, scores, labels * (not self.options["class_agnostic"]), self.options["iou_threshold"]
-            )
+            # A model without NMS still finds an object once in each tile.
+            threshold = self.options["iou_threshold"] if self.options["iou_threshold"] < 1 else TILE_IOU
+            kept = batched_nms(boxes, scores, labels * (not self.options["class_agnostic"]), threshold)
             boxes, scores, labels = boxes[kept], scores[kept], labels[kept]
         if clip:
             boxes = boxes.clamp(min=0).minimum(boxes.new_tensor([width, height] * 2))

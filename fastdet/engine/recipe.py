@@ -30,6 +30,8 @@ class Recipe:
         optimizer: sgd (with Nesterov momentum) or adamw.
         lr: The peak learning rate.
         final_lr: The last one, as a share of the peak.
+        schedule: cosine, or step: to the last rate in two equal falls, after 8 and 11 twelfths of the run.
+        clip: The greatest norm of a step's gradient; 0 for any.
         weight_decay: For all but norms and biases.
         warmup: The epochs over which the rate rises.
         final_epochs: The last ones, without Mosaic, MixUp or SSD's crops, at the last rate, and with YOLOX's L1 loss.
@@ -57,6 +59,8 @@ class Recipe:
     optimizer: str
     lr: float
     final_lr: float
+    schedule: str
+    clip: float
     weight_decay: float
     warmup: float
     final_epochs: int
@@ -77,10 +81,11 @@ class Recipe:
 
     def __post_init__(self) -> None:
         check_choice("optimizer", self.optimizer, ("sgd", "adamw"))
+        check_choice("schedule", self.schedule, ("cosine", "step"))
         check_choice("precision", self.precision, ("float32", "bfloat16", "float16"))
         for name in "final_lr", "ema", "mosaic", "mixup", "translate", "hsv", "flip":
             check_fraction(name, getattr(self, name))
-        for name in "lr", "weight_decay", "warmup", "final_epochs", "freeze", "seed", "degrees", "shear":
+        for name in "lr", "clip", "weight_decay", "warmup", "final_epochs", "freeze", "seed", "degrees", "shear":
             _check_range(name, getattr(self, name), 0)
         _check_range("eval_every", self.eval_every, 1)
         if self.warmup + self.final_epochs > self.epochs:
@@ -99,9 +104,12 @@ class Recipe:
         return epoch >= self.epochs - self.final_epochs
 
     def learning_rate(self, progress: float) -> float:
-        """After that many epochs: a quadratic rise, a cosine, and a level end."""
+        """After that many epochs: a quadratic rise, the schedule, and a level end."""
         if progress < self.warmup:
             return self.lr * (progress / self.warmup) ** 2
+        if self.schedule == "step":
+            falls = sum(12 * progress > twelfths * (self.epochs - self.final_epochs) for twelfths in (8, 11))
+            return self.lr * math.sqrt(self.final_lr) ** falls
         done = min((progress - self.warmup) / max(self.epochs - self.final_epochs - self.warmup, 1e-9), 1)
         return self.lr * (self.final_lr + (1 - self.final_lr) * (1 + math.cos(math.pi * done)) / 2)
 
@@ -140,7 +148,8 @@ def _check_range(name: str, value: float, least: float) -> None:
 PUBLISHED: dict[str, Any] = {
     **{"epochs": 300, "batch": 64, "seed": 0, "optimizer": "sgd", "final_lr": 0.05, "ema": 0.9998, "freeze": 0},
     **{"multi_scale": (0.75, 1.25), "mosaic": 1.0, "mixup": 1.0, "scale": (0.1, 2.0), "degrees": 10.0, "shear": 2.0},
-    **{"translate": 0.1, "hsv": 1.0, "flip": 0.5, "ssd": False},
+    **{"translate": 0.1, "hsv": 1.0, "flip": 0.5, "ssd": False, "schedule": "cosine", "clip": 0.0},
+    **{"sgd_lr_per_image": 0.01 / 64, "sgd_decay": 5e-4, "adamw_lr": None},  # from these follow lr and weight_decay
 }
 
 
@@ -159,10 +168,12 @@ def choose_recipe(
     for name in given.keys() & {"epochs", "batch", "accumulate"}:
         _check_range(name, given[name], 1)
     chosen = PUBLISHED | model_defaults
+    sgd_lr, sgd_decay, adamw_lr = (chosen.pop(name) for name in ("sgd_lr_per_image", "sgd_decay", "adamw_lr"))
+    enough_epochs = min(max(math.ceil(100_000 / images), 20), 100)
     if is_fine_tuning or images < 10_000:
-        chosen["batch"] = 16 if images >= 1000 else 8
+        chosen |= {"batch": 16 if images >= 1000 else 8, "epochs": max(chosen["epochs"], enough_epochs)}
     if is_fine_tuning:
-        chosen |= {"epochs": min(max(math.ceil(100_000 / images), 20), 100), "freeze": 2 if images >= 1000 else 3}
+        chosen |= {"epochs": enough_epochs, "freeze": 2 if images >= 1000 else 3}
     chosen["accumulate"] = 1 if "batch" in given else math.ceil(chosen["batch"] / ranks / 16)
     parts = ranks * given.get("accumulate", chosen["accumulate"])
     chosen["batch"] = math.ceil(chosen["batch"] / parts) * parts
@@ -171,15 +182,17 @@ def choose_recipe(
         raise ValueError(f"batch is {batch} but must be a multiple of {parts}: the devices times accumulate")
 
     steps = epochs * math.ceil(images / batch)
-    chosen["final_epochs"] = min(15, epochs // 4)
-    chosen["warmup"] = max(min(5, epochs / 20, epochs - (chosen | given)["final_epochs"]), 0)
+    # The step schedule comes with a warm-up of 500 steps, and with no augmentation to recover from.
+    warmup, final_epochs = (500 * epochs / steps, 0) if chosen["schedule"] == "step" else (5, 15)
+    chosen["final_epochs"] = min(final_epochs, epochs // 4)
+    chosen["warmup"] = max(min(warmup, epochs / 20, epochs - (chosen | given)["final_epochs"]), 0)
     if is_fine_tuning or steps < SHORT_RUN:
-        chosen |= {"optimizer": "adamw", "ema": min(chosen["ema"], 1 - 1 / max(steps / 20, 1))}
+        chosen |= {"optimizer": "adamw", "schedule": "cosine", "ema": min(chosen["ema"], 1 - 1 / max(steps / 20, 1))}
         chosen |= {"mixup": 0.0, "degrees": 0.0, "shear": 0.0, "scale": (0.5, 1.5), "multi_scale": (1.0, 1.0)}
     if given.get("optimizer", chosen["optimizer"]) == "sgd":
-        chosen |= {"lr": 0.01 * batch / 64, "weight_decay": 5e-4}
+        chosen |= {"lr": sgd_lr * batch, "weight_decay": sgd_decay}
     else:
-        chosen |= {"lr": 1e-3 if is_fine_tuning or chosen["freeze"] else 2e-3, "weight_decay": 0.05}
+        chosen |= {"lr": adamw_lr or (1e-3 if is_fine_tuning or chosen["freeze"] else 2e-3), "weight_decay": 0.05}
     # Validating an image takes about a third as long as training on one; this keeps it to a twentieth of the run.
     chosen["eval_every"] = min(math.ceil(val_images / images * 20 / 3), 10)
     chosen |= {name: tuple(value) if isinstance(value, list) else value for name, value in given.items()}

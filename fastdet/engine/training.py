@@ -20,7 +20,7 @@ from fastdet.engine.learner import Learner, fastest_precision
 from fastdet.engine.recipe import Recipe, choose_recipe
 from fastdet.engine.run_folder import History, RunFolder, State, best_epoch
 from fastdet.engine.runners import choose_device
-from fastdet.engine.weights import load
+from fastdet.engine.weights import adjusted, load
 from fastdet.models import Detector, Preprocessing
 from fastdet.models.catalogue import adapt, build, entry_of
 
@@ -39,6 +39,7 @@ def train(
     *,
     out: str | Path,
     model: str | None = None,
+    backbone: str | None = None,
     weights: str | Path | None = None,
     resume: bool = False,
     device: str | None = None,
@@ -55,7 +56,8 @@ def train(
         data: A COCO, YOLO or Pascal VOC folder or file.
         out: The folder for the run, new or empty; the command makes a new one in runs/.
         model: By default that of the weights, or yolox-s.
-        weights: A .safetensors or YOLOX .pth file to fine-tune, or coco for the official release.
+        backbone: For the models on a feature pyramid: resnet18, 34, 50 or 101; by default resnet50.
+        weights: A .safetensors or .pth file to fine-tune, or coco for the official release.
         resume: Go on with the run in that folder, with its own settings.
         devices: How many GPUs to use, or processes on the CPU.
         workers: Processes that make batches for each device; by default up to 8 for a GPU, and none on the CPU.
@@ -70,7 +72,9 @@ def train(
         for name, path in paths.items()
         if path
     }
-    given |= {name: value for name, value in ({"model": model} | options).items() if value is not None}
+    given |= {
+        name: value for name, value in ({"model": model, "backbone": backbone} | options).items() if value is not None
+    }
     if resume and folder.config.exists():
         given = _resumed(folder, given)
     else:
@@ -127,21 +131,21 @@ def _prepare(
     if state and state.data_digest != digest:
         raise ValueError(f"the labels in {given['data']} are not those that the run in {folder.path} began with")
 
-    start = load(given["weights"], model=given.get("model")) if given.get("weights") and not state else None
-    model = start.description.model if start else given.get("model", "yolox-s")
+    start = _starting_weights(given["weights"], given.get("model")) if given.get("weights") and not state else None
+    model = given.get("model", start.description.model if start else "yolox-s")
     size = list(start.description.preprocessing.size) if start else [entry_of(model).size] * 2
     defaults = {
         **entry_of(model).recipe,
         "size": size[0] if size[0] == size[1] else tuple(size),
         "precision": fastest_precision(rank.device),
     }
-    options = {name: value for name, value in given.items() if name not in ("data", "model", "weights")}
+    options = {name: value for name, value in given.items() if name not in ("data", "model", "backbone", "weights")}
     counts = len(training.image_ids), len(validation.image_ids)
     recipe = choose_recipe(
         options, defaults, images=counts[0], val_images=counts[1], is_fine_tuning=start is not None, ranks=rank.total
     )
 
-    learner = Learner(_detector(model, start, state, training, recipe), recipe, rank.device)
+    learner = Learner(_detector(model, given.get("backbone"), start, state, training, recipe), recipe, rank.device)
     if cache is None:
         cache = counts[0] * recipe.sides[0] * recipe.sides[1] * 3 <= AUTOMATIC_CACHE_BYTES
     sources = Sources(training, recipe.sides, cache=cache)
@@ -151,20 +155,32 @@ def _prepare(
         learner.restore(state.tensors)
     rank.gather(None)  # every rank has seen the folder as it was
     if rank.number == 0:
-        folder.begin(
-            {"data": given["data"], "model": model, "weights": given.get("weights"), **dataclasses.asdict(recipe)}
-        )
+        chosen = {"model": model, "backbone": learner.detector.description.options.get("backbone")}
+        folder.begin({"data": given["data"], **chosen, "weights": given.get("weights"), **dataclasses.asdict(recipe)})
         if state:  # a kill may have come between the state and these
             folder.write_results(learner.average, state.history, with_curves=True)
     return Loop(learner, sources, validation, folder, rank, workers, digest), state.history if state else []
 
 
-def _detector(model: str, start: Detector | None, state: State | None, training: Dataset, recipe: Recipe) -> Detector:
+def _starting_weights(weights: str, model: str | None) -> Detector:
+    extended = entry_of(model).extends if model else None
+    start = load(weights, model=extended or model if weights == "coco" else None)
+    if start.description.model != extended:
+        adjusted(start.description, model, None)  # which refuses another model
+    return start
+
+
+def _detector(
+    model: str, backbone: str | None, start: Detector | None, state: State | None, training: Dataset, recipe: Recipe
+) -> Detector:
+    if start and backbone not in (None, own := start.description.options.get("backbone", backbone)):
+        raise ValueError(f"backbone is {backbone}, but that of the weights is {own}")
+    options = state.description.options if state else start.description.options if start else {}
+    if not start and not state and "pretrained" in entry_of(model).options:
+        options = {"pretrained": True}
+    options = options | ({"backbone": backbone} if backbone else {})
     with torch.random.fork_rng([]):
         torch.default_generator.manual_seed(recipe.seed)
-        options = state.description.options if state else start.description.options if start else {}
-        if not start and not state and "pretrained" in entry_of(model).options:
-            options = {"pretrained": True}
         detector = build(model, class_names=training.class_names, **options)
     if start:
         adapt(start, detector)

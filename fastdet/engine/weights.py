@@ -1,4 +1,4 @@
-"""Weights files: this package's safetensors, and Megvii's checkpoints."""
+"""Weights files: this package's safetensors, and the checkpoints of Megvii's YOLOX and of MMDetection."""
 
 import dataclasses
 import http.client
@@ -17,7 +17,7 @@ from torch import Tensor
 
 from fastdet.engine.files import replacing
 from fastdet.engine.progress import tracked
-from fastdet.models import Description, Detector, Preprocessing, build, official
+from fastdet.models import Description, Detector, Preprocessing, build, mmdet_weights, official
 
 FORMAT_VERSION = 1
 METADATA_KEY = "fastdet"
@@ -28,8 +28,8 @@ Weights = str | Path | Detector
 def load(weights: str | Path, *, model: str | None = None, names: Sequence[str] | None = None) -> Detector:
     """Read a detector, in eval mode. No code in the file is run.
 
-    `weights` is a .safetensors file of this package's, a YOLOX .pth, or "coco" for the official release of
-    `model`, by default yolox-s. `names` replace those of its classes.
+    `weights` is a .safetensors file of this package's, a .pth of YOLOX or MMDetection, or "coco" for the
+    official release of `model`, by default yolox-s. `names` replace those of its classes.
     """
     path = _official_release(model or "yolox-s") if weights == "coco" else Path(weights).expanduser()
     if not path.is_file():
@@ -39,7 +39,7 @@ def load(weights: str | Path, *, model: str | None = None, names: Sequence[str] 
             f"{path} is an export, which only predict and eval take; give the weights that it was made from"
         )
     try:
-        detector = _read_own(path) if path.suffix.lower() == ".safetensors" else _read_official(path)
+        detector = _read_own(path) if path.suffix.lower() == ".safetensors" else _read_pickled(path)
     except ValueError as error:
         raise ValueError(f"cannot load {path}: {error}") from error
     detector.description = adjusted(detector.description, model, names)
@@ -117,7 +117,7 @@ def _read_own(path: Path) -> Detector:
 
 
 class _Unused:
-    """Stands in for the NumPy scalars in which YOLOX's trainer notes its best AP."""
+    """Stands in for what trainers keep beside the weights: YOLOX's best AP, and MMEngine's logs."""
 
     def __init__(self, *arguments: object) -> None:
         del arguments
@@ -126,25 +126,44 @@ class _Unused:
         del state
 
 
-def _read_official(path: Path) -> Detector:
-    stand_ins = [(_Unused, f"numpy.{name}") for name in ("dtype", "core.multiarray.scalar", "_core.multiarray.scalar")]
+_UNUSED = [
+    *(f"numpy.{core}.multiarray.{name}" for core in ("core", "_core") for name in ("scalar", "_reconstruct")),
+    *("numpy.dtype", "numpy.ndarray", "builtins.getattr", "mmengine.logging.history_buffer.HistoryBuffer"),
+]
+
+
+def _read_pickled(path: Path) -> Detector:
     try:
-        with torch.serialization.safe_globals(stand_ins):  # type: ignore[arg-type]
+        with torch.serialization.safe_globals([(_Unused, name) for name in _UNUSED]):
             content: Any = torch.load(path, "cpu", weights_only=True)
     except pickle.UnpicklingError as error:
         raise ValueError("it is no checkpoint, or holds more than tensors; fastdet never runs pickled code") from error
     except (RuntimeError, EOFError, OSError, LookupError) as error:
         raise ValueError("it is truncated, or not a PyTorch checkpoint") from error
-    state = content.get("model", content) if isinstance(content, dict) else None
+    state = content.get("model", content.get("state_dict", content)) if isinstance(content, dict) else None
     if not isinstance(state, dict) or not all(isinstance(k, str) and isinstance(v, Tensor) for k, v in state.items()):
-        raise ValueError("it is not a checkpoint of Megvii's YOLOX")
+        raise ValueError("it is not a checkpoint of Megvii's YOLOX or of MMDetection")
+    if any(key.removeprefix("module.").startswith(("bbox_head.", "roi_head.")) for key in state):
+        return _from_mmdetection(state, content.get("meta"))
     name, classes, tensors = official.convert(state)
-    detector = _filled(build(name, classes, class_names=official.COCO_CLASSES if classes == 80 else None), tensors)
+    detector = _filled(build(name, classes, class_names=_usual_names(classes)), tensors)
     if official.looks_normalised(tensors):
         logging.getLogger("fastdet").warning(
             "%s looks trained on normalised RGB, as before YOLOX 0.1.1, but fastdet gives it BGR from 0 to 255", path
         )
     return detector
+
+
+def _from_mmdetection(state: Mapping[str, Tensor], meta: Any) -> Detector:
+    model, options, classes, names, tensors, iou_threshold = mmdet_weights.convert(state, meta)
+    detector = _filled(build(model, classes, class_names=names or _usual_names(classes), **options), tensors)
+    if iou_threshold:
+        detector.description = dataclasses.replace(detector.description, iou_threshold=iou_threshold)
+    return detector
+
+
+def _usual_names(classes: int) -> Sequence[str] | None:
+    return official.COCO_CLASSES if classes == len(official.COCO_CLASSES) else None
 
 
 def _filled(detector: Detector, tensors: Mapping[str, Tensor]) -> Detector:
@@ -173,7 +192,7 @@ def _official_release(model: str) -> Path:
             with urllib.request.urlopen(url, timeout=30) as response, draft.open("wb") as file:
                 mebibytes = -(-int(response.headers.get("Content-Length", 0)) // 2**20) or None
                 file.writelines(tracked(iter(lambda: response.read(2**20), b""), mebibytes, f"Fetching {path.name}"))
-            _read_official(draft)  # so that a broken download is never cached
+            _read_pickled(draft)  # so that a broken download is never cached
         except (OSError, ValueError, http.client.HTTPException) as error:
             raise OSError(
                 f"cannot fetch {url}: {error}. If you are offline, get it elsewhere and put it at {path}"

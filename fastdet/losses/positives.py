@@ -14,8 +14,12 @@ def at_positives(values: Tensor, positive_index: Tensor) -> Tensor:  # [B, A, K]
 
 
 def normalizer(num_positives: Tensor, average_over_ranks: bool) -> Tensor:
-    count = num_positives.sum().float()
-    if average_over_ranks and torch.distributed.is_available() and torch.distributed.is_initialized():
-        torch.distributed.all_reduce(count)
-        count = count / torch.distributed.get_world_size()
-    return count.clamp(min=1)
+    return mean_over_ranks(num_positives.sum(), wanted=average_over_ranks)[0].clamp(min=1)
+
+
+def mean_over_ranks(*scalars: Tensor, wanted: bool) -> Tensor:
+    values = torch.stack([scalar.detach().float() for scalar in scalars])
+    if wanted and torch.distributed.is_available() and torch.distributed.is_initialized():
+        torch.distributed.all_reduce(values)
+        values = values / torch.distributed.get_world_size()
+    return values

@@ -1,11 +1,8 @@
-"""Backbones: from BGR pixels of 0 to 255 to a list of feature maps, finest first.
+"""Darknets. A backbone goes from BGR pixels of 0 to 255 to a list of feature maps, finest first.
 
 `channels` counts theirs, and `parts()` lists the five stages.
 """
 
-from typing import Any
-
-import torch
 from torch import Tensor, nn
 
 from fastdet.models.blocks import Bottleneck, ConvBlock, CrossStage, Focus, PyramidPool, Style
@@ -60,32 +57,3 @@ class Darknet53(_Darknet):
         stages[-1] += style.pointwise(1024, 512), style.spatial(512, 1024), PyramidPool(1024, 512, style)
         stages[-1] += style.spatial(512, 1024), style.pointwise(1024, 512)
         super().__init__(stages, [256, 512, 512])
-
-
-class ResNet(nn.Module):
-    """timm's, with ImageNet's normalisation in front. It gives the last `levels` of strides 4 to 32."""
-
-    mean: Tensor
-    std: Tensor
-
-    def __init__(self, depth: int, levels: int, *, pretrained: bool) -> None:
-        import timm  # it takes seconds, and YOLOX does without
-
-        super().__init__()
-        name = f"resnet{depth}.a1_in1k"
-        try:
-            body: Any = timm.create_model(name, pretrained, features_only=True, out_indices=range(5 - levels, 5))
-        except OSError as error:
-            raise OSError(
-                f"cannot fetch timm/{name} from the Hugging Face hub, and it is not in its cache: {error}"
-            ) from error
-        self.body, self.channels = body, list[int](body.feature_info.channels())
-        for statistic, values in ("mean", (0.485, 0.456, 0.406)), ("std", (0.229, 0.224, 0.225)):
-            self.register_buffer(statistic, 255 * torch.tensor(values).view(3, 1, 1))
-
-    def parts(self) -> list[nn.Module]:
-        return [nn.Sequential(self.body.conv1, self.body.bn1), *(getattr(self.body, f"layer{n}") for n in range(1, 5))]
-
-    def forward(self, images: Tensor) -> list[Tensor]:
-        features: list[Tensor] = self.body((images.flip(1) - self.mean) / self.std)
-        return features

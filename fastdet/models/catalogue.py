@@ -7,7 +7,15 @@ from typing import Any, NamedTuple
 import torch
 
 from fastdet.contract.common import check_choice
+from fastdet.models.atss import Atss
 from fastdet.models.detector import Description, Detector, Preprocessing, class_key
+from fastdet.models.fcos import Fcos
+from fastdet.models.foveabox import FoveaBox
+from fastdet.models.fsaf import FreeFsaf, Fsaf
+from fastdet.models.ghm import Ghm
+from fastdet.models.ota import Ota
+from fastdet.models.retinanet import RetinaNet
+from fastdet.models.vfnet import VarifocalNet
 from fastdet.models.yolov1 import YoloV1
 from fastdet.models.yolox import csp_yolox, darknet_yolox
 
@@ -18,6 +26,8 @@ class Entry(NamedTuple):
     iou_threshold: float
     options: tuple[str, ...] = ()
     recipe: Mapping[str, Any] = {}  # where its training differs from YOLOX-s's
+    score_threshold: float = 0.01
+    extends: str | None = None  # a model whose weights it can start from
 
 
 _TINY = {"scale": (0.5, 1.5), "mixup": 0.0, "multi_scale": (0.77, 1.54)}  # 320 to 640 pixels
@@ -30,8 +40,19 @@ _YOLOV1 = {
     "freeze": 2,
     "scale": (0.25, 3.3),
 }
+# The "1x" schedule that all these papers use.
+_PYRAMID = {
+    **{"epochs": 12, "batch": 16, "schedule": "step", "final_lr": 0.01, "ema": 0.0, "freeze": 2, "clip": 35.0},
+    **{"mosaic": 0.0, "mixup": 0.0, "hsv": 0.0, "multi_scale": (1.0, 1.0)},
+    **{"sgd_lr_per_image": 0.01 / 16, "sgd_decay": 1e-4, "adamw_lr": 2e-4},
+}
 
-CATALOGUE = {
+
+def _on_a_pyramid(make: Callable[..., Detector], iou: float, score: float, *options: str, **recipe: Any) -> Entry:
+    return Entry(make, 1024, iou, ("backbone", "caffe", "pretrained", *options), _PYRAMID | recipe, score)
+
+
+_YOLOXES = {
     "yolox-nano": Entry(
         partial(csp_yolox, width=16, depth=1, depthwise=True), 416, 0.65, recipe=_TINY | {"mosaic": 0.5}
     ),
@@ -41,10 +62,27 @@ CATALOGUE = {
     "yolox-l": Entry(partial(csp_yolox, width=64, depth=3), 640, 0.65),
     "yolox-x": Entry(partial(csp_yolox, width=80, depth=4), 640, 0.65),
     "yolox-darknet53": Entry(darknet_yolox, 640, 0.65),
+}
+CATALOGUE = {
+    **_YOLOXES,
+    **{
+        f"{name}-e2e": entry._replace(make=partial(entry.make, end_to_end=True), iou_threshold=1.0, extends=name)
+        for name, entry in _YOLOXES.items()
+    },
     **{
         f"yolov1-r{depth}": Entry(partial(YoloV1, depth=depth), 416, 0.5, ("depthwise", "pretrained"), _YOLOV1)
         for depth in (18, 34, 50, 101)
     },
+    "retinanet": _on_a_pyramid(RetinaNet, 0.5, 0.05),
+    "ghm": _on_a_pyramid(Ghm, 0.5, 0.05)._replace(extends="retinanet"),
+    "fsaf": _on_a_pyramid(Fsaf, 0.5, 0.05, clip=10.0)._replace(extends="fsaf-free"),
+    "fsaf-free": _on_a_pyramid(FreeFsaf, 0.5, 0.05, clip=10.0),
+    "foveabox": _on_a_pyramid(FoveaBox, 0.5, 0.05),
+    "vfnet": _on_a_pyramid(VarifocalNet, 0.6, 0.05),
+    # The papers' 0.05 is on the class score alone, and these multiply it by another.
+    "fcos": _on_a_pyramid(Fcos, 0.6, 0.01, "improved"),
+    "atss": _on_a_pyramid(Atss, 0.6, 0.01),
+    "ota": _on_a_pyramid(Ota, 0.6, 0.01),
 }
 NAMES = tuple(CATALOGUE)
 MOST_CLASSES = 100_000
@@ -60,8 +98,7 @@ def build(
 ) -> Detector:
     """Make an untrained detector, by default with 80 classes. Unnamed classes are called "0", "1" and so on.
 
-    The YOLOv1 models take `depthwise=True` for a lighter head, and `pretrained=True` to fetch their ResNet's
-    ImageNet weights.
+    docs/models.md lists the options of each. With a ResNet, `pretrained=True` fetches its ImageNet weights.
     """
     entry = entry_of(name)
     if unknown := options.keys() - entry.options:
@@ -75,17 +112,18 @@ def build(
     names = tuple(map(str, range(num_classes) if class_names is None else class_names))
     if len(names) != num_classes:
         raise ValueError(f"there are {len(names)} class names for {num_classes} classes")
+    options = ({"backbone": "resnet50"} if "backbone" in entry.options else {}) | options
     detector = entry.make(num_classes, **options)
     options.pop("pretrained", None)  # a file brings its own weights
     detector.description = Description(
-        name, options, names, Preprocessing((entry.size,) * 2), 0.01, entry.iou_threshold
+        name, options, names, Preprocessing((entry.size,) * 2), entry.score_threshold, entry.iou_threshold
     )
     return detector
 
 
 @torch.no_grad()
 def adapt(source: Detector, target: Detector) -> None:
-    """Copy the weights to the same model with other classes. A class of the same name keeps what it has learned."""
+    """Copy the weights to the same model, or one that extends it. A class of the same name keeps its predictor."""
     old, new = source.description, target.description
     known = {class_key(name): label for label, name in enumerate(old.class_names)}
     labels = [known.get(class_key(name)) for name in new.class_names]
@@ -93,10 +131,13 @@ def adapt(source: Detector, target: Detector) -> None:
         labels = list(range(len(labels)))
     with torch.device("meta"):  # which tensors have a row for each class?
         other = build(old.model, len(old.class_names) + 1, **old.options).state_dict()
-    for (name, tensor), own in zip(source.state_dict().items(), target.state_dict().values(), strict=True):
+    targets = target.state_dict()
+    for name, tensor in source.state_dict().items():
         if other[name].shape == tensor.shape:
-            own.copy_(tensor)
+            targets[name].copy_(tensor)
             continue
+        # Each anchor has its own rows.
+        theirs, own = tensor.unflatten(0, (-1, len(old.class_names))), targets[name].unflatten(0, (-1, len(labels)))
         for row, label in enumerate(labels):
             if label is not None:
-                own[row] = tensor[label]
+                own[:, row] = theirs[:, label]

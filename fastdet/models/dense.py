@@ -7,7 +7,7 @@ from fastdet.reference.anchors import anchor_grid
 
 
 class DenseDetector(Detector):
-    output_names = ("regression", "class_logits", "objectness_logits")
+    output_names: tuple[str, ...] = ("regression", "class_logits", "objectness_logits")
 
     def __init__(self, backbone: nn.Module, neck: nn.Module, head: nn.Module, strides: tuple[int, ...]) -> None:
         super().__init__()

@@ -5,6 +5,7 @@ from torch import Tensor, nn
 from torch.nn.functional import interpolate
 
 from fastdet.models.blocks import CrossStage, PyramidPool, Style
+from fastdet.models.winograd import Conv3x3
 
 
 def _onto(coarse: Tensor, fine: Tensor) -> Tensor:
@@ -70,3 +71,26 @@ class PooledTop(nn.Module):
 
     def forward(self, features: list[Tensor]) -> list[Tensor]:
         return [self.pool(features[-1])]
+
+
+class FeaturePyramid(nn.Module):
+    """FPN, from P3 to P7."""
+
+    def __init__(self, channels: list[int], width: int, p6_from_backbone: bool, p7_after_relu: bool) -> None:
+        super().__init__()
+        self.channels, self.p6_from_backbone, self.p7_after_relu = [width] * 5, p6_from_backbone, p7_after_relu
+        self.laterals = nn.ModuleList(nn.Conv2d(inputs, width, 1) for inputs in channels)
+        self.outputs = nn.ModuleList(Conv3x3(width, width) for _ in channels)
+        self.p6, self.p7 = (
+            nn.Conv2d(inputs, width, 3, 2, 1) for inputs in (channels[-1] if p6_from_backbone else width, width)
+        )
+        for weight in self.parameters():
+            (nn.init.xavier_uniform_ if weight.dim() > 1 else nn.init.zeros_)(weight)
+
+    def forward(self, features: list[Tensor]) -> list[Tensor]:
+        merged = [lateral(x) for lateral, x in zip(self.laterals, features, strict=True)]
+        for level in reversed(range(len(merged) - 1)):
+            merged[level] = merged[level] + interpolate(merged[level + 1], scale_factor=2.0)
+        levels = [output(x) for output, x in zip(self.outputs, merged, strict=True)]
+        p6 = self.p6(features[-1] if self.p6_from_backbone else levels[-1])
+        return [*levels, p6, self.p7(p6.relu() if self.p7_after_relu else p6)]

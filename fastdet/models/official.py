@@ -1,7 +1,7 @@
 """The weights of Megvii's YOLOX, under this package's names."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from torch import Tensor
 
@@ -58,14 +58,19 @@ _RENAMES = [
 ]
 
 
-def convert(state: Mapping[str, Tensor]) -> tuple[str, int, dict[str, Tensor]]:
-    """Give the model's name, its number of classes, and the tensors under their new names."""
+def renamed(state: Mapping[str, Tensor], renames: Sequence[tuple[str, str]]) -> dict[str, Tensor]:
     tensors = {}
     for key, tensor in state.items():
         key = key.removeprefix("module.")
-        for pattern, replacement in _RENAMES:
+        for pattern, replacement in renames:
             key = re.sub(pattern, replacement, key)
         tensors[key] = tensor
+    return tensors
+
+
+def convert(state: Mapping[str, Tensor]) -> tuple[str, int, dict[str, Tensor]]:
+    """Give the model's name, its number of classes, and the tensors under their new names."""
+    tensors = renamed(state, _RENAMES)
     stem, classes = tensors.get(f"{_STEM}conv.weight"), tensors.get("head.levels.0.cls.bias")
     if stem is None or classes is None:
         raise ValueError("its tensors are not those of Megvii's YOLOX")

@@ -6,12 +6,12 @@ from torch import Tensor
 
 from fastdet.contract.postprocess import Detections
 from fastdet.losses.yolov1 import decode_yolov1, yolov1_loss
-from fastdet.models.backbones import ResNet
 from fastdet.models.blocks import Style
 from fastdet.models.dense import DenseDetector
 from fastdet.models.detector import STRIDE, Explanation, Targets, padded_size
 from fastdet.models.heads import DecoupledHead
 from fastdet.models.necks import PooledTop
+from fastdet.models.resnets import ResNet
 from fastdet.ops.postprocess import postprocess
 
 WIDTH = 512
@@ -20,7 +20,7 @@ WIDTH = 512
 class YoloV1(DenseDetector):
     def __init__(self, classes: int, *, depth: int, depthwise: bool = False, pretrained: bool = False) -> None:
         style = Style(depthwise=depthwise, leaky=True)
-        backbone = ResNet(depth, levels=1, pretrained=pretrained)
+        backbone = ResNet(f"resnet{depth}.a1_in1k", levels=1, pretrained=pretrained)
         neck = PooledTop(backbone.channels, WIDTH, style)
         head = DecoupledHead(neck.channels, WIDTH, classes, style, stems=False, objectness_with_classes=True)
         super().__init__(backbone, neck, head, (STRIDE,))

@@ -2,10 +2,14 @@
 
 from typing import Any
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import logsigmoid
 
+from fastdet.contract.assignment import Assignment
 from fastdet.contract.postprocess import Detections
 from fastdet.contract.simota import radius_or_default
+from fastdet.losses.one_to_one import one_to_one_loss
 from fastdet.losses.yolox import decode_yolox, yolox_loss
 from fastdet.models.backbones import CspDarknet, Darknet53
 from fastdet.models.blocks import Style
@@ -22,14 +26,19 @@ from fastdet.reference.dynamic_k import dynamic_k
 
 class Yolox(DenseDetector):
     def loss(self, images: Tensor, targets: Targets) -> dict[str, Tensor]:
-        reg, cls, obj = self(images)
+        return self._assess(self(images), images.shape, targets)[0]
+
+    def _assess(
+        self, outputs: tuple[Tensor, ...], size: torch.Size, targets: Targets
+    ) -> tuple[dict[str, Tensor], Assignment]:
+        reg, cls, obj = outputs[:3]
         loss = yolox_loss(
-            reg, cls, obj, self.anchors(images.shape, reg), *targets, candidates="center", use_l1=self.is_final_phase
+            reg, cls, obj, self.anchors(size, reg), *targets, candidates="center", use_l1=self.is_final_phase
         )
-        return {"box": loss.box, "obj": loss.obj, "cls": loss.cls, "l1": loss.l1}
+        return {"box": loss.box, "obj": loss.obj, "cls": loss.cls, "l1": loss.l1}, loss.assignment
 
     def explain(self, image: Tensor, targets: Targets) -> Explanation:
-        reg, cls, obj = (output[0] for output in self(image))
+        reg, cls, obj = (output[0] for output in self(image)[:3])
         anchors, boxes = self.anchors(image.shape, reg), targets.boxes[0]
         predicted = decode_yolox(reg, anchors)
         _, candidates = candidate_masks(anchors, boxes, center_radius=radius_or_default(None, "center"))
@@ -43,21 +52,39 @@ class Yolox(DenseDetector):
         return postprocess(boxes, cls, obj, from_logits=True, box_format="cxcywh", **options)
 
 
-def csp_yolox(classes: int, *, width: int, depth: int, depthwise: bool = False) -> Yolox:
+class EndToEndYolox(Yolox):
+    """A selector, trained one-to-one, scales each score, so that an object's other anchors fall away without NMS."""
+
+    output_names = (*Yolox.output_names, "selection_logits")
+
+    def loss(self, images: Tensor, targets: Targets) -> dict[str, Tensor]:
+        _, cls, obj, selection = outputs = self(images)
+        losses, assignment = self._assess(outputs, images.shape, targets)
+        log_scores = logsigmoid(cls.detach().amax(-1).float()) + logsigmoid(obj.detach()[..., 0].float())
+        return losses | {"selection": one_to_one_loss(selection, log_scores, assignment)}
+
+    def detect(self, outputs: tuple[Tensor, ...], size: tuple[int, int], **options: Any) -> Detections:
+        reg, cls, obj, selection = outputs
+        selected = obj.float().sigmoid() * selection.float().sigmoid()
+        return super().detect((reg, cls, selected.log() - (1 - selected).log()), size, **options)
+
+
+def csp_yolox(classes: int, *, width: int, depth: int, depthwise: bool = False, end_to_end: bool = False) -> Yolox:
     style = Style(depthwise=depthwise)
     backbone = CspDarknet(width, depth, style)
-    neck = PathAggregation(backbone.channels, depth, style)
-    head = DecoupledHead(neck.channels, 4 * width, classes, style, stems=True, objectness_with_classes=False)
-    return Yolox(backbone, neck, head, (8, 16, 32))
+    return _assembled(backbone, PathAggregation(backbone.channels, depth, style), 4 * width, classes, style, end_to_end)
 
 
-def darknet_yolox(classes: int) -> Yolox:
+def darknet_yolox(classes: int, *, end_to_end: bool = False) -> Yolox:
     style = Style(leaky=True)
     backbone = Darknet53(style)
-    neck = TopDown(backbone.channels, style)
-    return Yolox(
-        backbone,
-        neck,
-        DecoupledHead(neck.channels, 256, classes, style, stems=True, objectness_with_classes=False),
-        (8, 16, 32),
+    return _assembled(backbone, TopDown(backbone.channels, style), 256, classes, style, end_to_end)
+
+
+def _assembled(
+    backbone: nn.Module, neck: PathAggregation | TopDown, width: int, classes: int, style: Style, end_to_end: bool
+) -> Yolox:
+    head = DecoupledHead(
+        neck.channels, width, classes, style, stems=True, objectness_with_classes=False, selects=end_to_end
     )
+    return (EndToEndYolox if end_to_end else Yolox)(backbone, neck, head, (8, 16, 32))

@@ -58,7 +58,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 def _backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-    pred_cls, *others = *ctx.saved_tensors, *ctx.options
+    pred_cls, others = ctx.saved_tensors[0], (*ctx.saved_tensors[1:], *ctx.options)
     if needs_twins_gradient(upstream):
         (gradient,) = torch.func.vjp(lambda x: reference.focal_sums(x, *others).float(), pred_cls)[1](upstream)
     else:

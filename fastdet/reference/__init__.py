@@ -7,6 +7,7 @@ from fastdet.reference.dynamic_k import dynamic_k_match
 from fastdet.reference.iou import box_iou
 from fastdet.reference.max_iou import max_iou_assign
 from fastdet.reference.nms import batched_nms, nms
+from fastdet.reference.ota import ota_assign
 from fastdet.reference.postprocess import postprocess
 from fastdet.reference.simota import simota_assign
 from fastdet.reference.soft_label import dynamic_soft_label_assign
@@ -23,6 +24,7 @@ __all__ = [
     "dynamic_soft_label_assign",
     "max_iou_assign",
     "nms",
+    "ota_assign",
     "postprocess",
     "simota_assign",
     "soft_nms",

@@ -58,6 +58,8 @@ def test_yolov1_at_an_odd_size_and_a_wrong_export_is_not_kept(tmp_path, photos):
 @pytest.mark.parametrize(
     "options",
     [
+        {"box_format": "xyxy", "max_detections": 40, "score_threshold": 0.002, "multi_label": True},
+        {"box_format": "xyxy", "max_detections": 900, "multi_label": True, "iou_threshold": 1.0},
         {"box_format": "xywh", "max_detections": 7, "score_threshold": 0.0},
         {"box_format": "cxcywh", "max_detections": 300, "class_agnostic": True, "score_threshold": 0.002},
     ],
@@ -65,7 +67,7 @@ def test_yolov1_at_an_odd_size_and_a_wrong_export_is_not_kept(tmp_path, photos):
 def test_postprocess_in_standard_operators(options):
     class Postprocess(torch.nn.Module):
         def forward(self, boxes, scores):
-            return tuple(fastdet.postprocess(boxes, scores, from_logits=False, iou_threshold=0.4, **options))
+            return tuple(fastdet.postprocess(boxes, scores, from_logits=False, **{"iou_threshold": 0.4} | options))
 
     def inputs(images):
         scene = scenes.generate(images=images, size=96, classes=3, boxes=5, seed=images)

@@ -37,13 +37,6 @@ QUICK = {
 }
 
 
-@pytest.fixture(scope="module")
-def data(tmp_path_factory):
-    shapes.coco(folder := tmp_path_factory.mktemp("data"), list(map(shapes.rows_of, range(4))), "train")
-    shapes.coco(folder, list(map(shapes.rows_of, range(3))), "val")
-    return folder
-
-
 def outcome(folder):
     """All that must not depend on how a run went."""
     with (folder / "metrics.csv").open() as file:

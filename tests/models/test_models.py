@@ -61,7 +61,9 @@ def test_yoloxs_loss_is_the_originals(require, nano_weights):
     torch.testing.assert_close(losses, {name: expected[names[name]] for name in losses}, rtol=1e-3, atol=0)
 
 
-@pytest.mark.parametrize(("name", "options"), [*SMALL, ("yolov1-r50", {})])
+@pytest.mark.parametrize(
+    ("name", "options"), [*SMALL, ("yolov1-r50", {}), ("yolox-nano-e2e", {}), ("fcos", {"caffe": True})]
+)
 def test_folding_changes_nothing_and_leaves_the_original_trainable(name, options):
     model, images = models.build(name, num_classes=3, **options), pixels(2, 3, 64, 96)
     folded = models.for_inference(settled(model, model))
@@ -131,6 +133,22 @@ LAYOUTS = {
     "yolov1-r34": "085473ceefd4",
     "yolov1-r50": "9ef2a9dd563d",
     "yolov1-r101": "68d3423bb278",
+    "yolox-nano-e2e": "cf41b7e4e79e",
+    "yolox-tiny-e2e": "330320c59e0f",
+    "yolox-s-e2e": "49f5b2cb2b5f",
+    "yolox-m-e2e": "5fbb71bc4f5f",
+    "yolox-l-e2e": "6e95a25c2896",
+    "yolox-x-e2e": "b90daa109d97",
+    "yolox-darknet53-e2e": "c8eb96fecbe3",
+    "retinanet": "7362ed3364eb",
+    "ghm": "067138fb03a6",
+    "fsaf": "503cafbea7f8",
+    "fsaf-free": "c6ba71d62575",
+    "foveabox": "c6ba71d62575",
+    "vfnet": "b91ea002df24",
+    "fcos": "d42a34f30930",
+    "atss": "88b8f941e7ea",
+    "ota": "d42a34f30930",
 }
 
 

@@ -23,7 +23,11 @@ def formula(x, labels, quality, alpha, gamma):
 
 def loss_and_gradient(x, upstream, labels, quality, **options):
     x = x.detach().requires_grad_()
-    loss = losses.focal_loss(x, labels, **options) if quality is None else losses.varifocal_loss(x, labels, quality, **options)
+    loss = (
+        losses.focal_loss(x, labels, **options)
+        if quality is None
+        else losses.varifocal_loss(x, labels, quality, **options)
+    )
     return loss.detach(), torch.autograd.grad(loss, x, upstream)[0]
 
 
@@ -44,7 +48,9 @@ def test_it_equals_the_formula(backend, seed, shape, dtype, layout, gamma, is_va
     loss, gradient = backend(loss_and_gradient, x, upstream, labels, quality, alpha=0.3, gamma=gamma)
     torch.testing.assert_close(loss, expected.float(), rtol=2e-5, atol=2e-5)
     rounding = max(torch.finfo(dtype).eps, 2e-5)
-    torch.testing.assert_close(gradient, torch.autograd.grad(expected, exact, upstream.double())[0].to(dtype), rtol=rounding, atol=2e-5)
+    torch.testing.assert_close(
+        gradient, torch.autograd.grad(expected, exact, upstream.double())[0].to(dtype), rtol=rounding, atol=2e-5
+    )
     torch.testing.assert_close(focal_sums(exact, labels, quality, 0.3, 0.3 if is_varifocal else 0.7, gamma), expected)
 
 

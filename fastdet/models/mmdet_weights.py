@@ -1,0 +1,158 @@
+"""The weights of MMDetection's one-stage detectors, under this package's names."""
+
+import re
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fastdet.losses.pyramid import STRIDES
+from fastdet.models.mmdet_config import read_config
+from fastdet.models.official import renamed
+
+_MODELS = {
+    **{"RetinaHead": "retinanet", "FSAFHead": "fsaf-free", "FoveaHead": "foveabox"},
+    **{"FCOSHead": "fcos", "ATSSHead": "atss", "VFNetHead": "vfnet"},
+}
+
+
+def _anchors(base_scale: int, scales: int, ratios: list[float], units: list[float]) -> dict[str, Any]:
+    anchors = {"octave_base_scale": base_scale, "scales_per_octave": scales}
+    coder = {"target_means": [0, 0, 0, 0], "target_stds": units}
+    return {
+        "anchor_generator": {
+            "type": "AnchorGenerator",
+            "strides": [*STRIDES],
+            "ratios": ratios,
+            "center_offset": 0,
+            **anchors,
+        },
+        "bbox_coder": coder | {"normalizer": 4},
+        **{"anchor_strides": [*STRIDES], "anchor_ratios": ratios, **anchors, **coder},  # as the oldest configs have it
+    }
+
+
+# What decides a model's detections. A config may leave any of it out, but must not say otherwise.
+_BACKBONE: dict[str, Any] = {"type": "ResNet", "dcn": None, "plugins": None, "deep_stem": False, "avg_down": False}
+_BACKBONE |= {"strides": [1, 2, 2, 2], "dilations": [1, 1, 1, 1], "conv_cfg": None}
+_NECK = {"type": "FPN", "out_channels": 256, "start_level": 1, "num_outs": 5, "norm_cfg": None, "act_cfg": None}
+_NECK |= {"upsample_cfg": {"mode": "nearest"}}
+_HEAD = {"strides": [*STRIDES], "feat_channels": 256, "stacked_convs": 4, "dcn_on_last_conv": False, "conv_cfg": None}
+_HEAD |= {"norm_cfg": {"type": "GN", "num_groups": 32}, "loss_cls": {"use_sigmoid": True}}
+_OWN_HEADS = {
+    "retinanet": _anchors(4, 3, [0.5, 1, 2], [1, 1, 1, 1]) | {"norm_cfg": None},
+    "fsaf-free": _anchors(1, 1, [1], [1, 1, 1, 1]) | {"norm_cfg": None},
+    "foveabox": {"with_deform": False, "base_edge_list": [16, 32, 64, 128, 256], "norm_cfg": None},
+    "fcos": {},
+    "atss": _anchors(8, 1, [1], [0.1, 0.1, 0.2, 0.2]),
+    "vfnet": {
+        "stacked_convs": 3,
+        "use_atss": True,
+        "bbox_norm_type": "reg_denom",
+        "anchor_generator": {"center_offset": 0},
+    },
+}
+
+# Applied in order.
+_RENAMES = [
+    (r"^backbone\.", "backbone.body."),
+    (r"^neck\.lateral_convs\.(\d)\.conv\.", r"neck.laterals.\1."),
+    (r"^neck\.fpn_convs\.3\.conv\.", "neck.p6."),
+    (r"^neck\.fpn_convs\.4\.conv\.", "neck.p7."),
+    (r"^neck\.fpn_convs\.(\d)\.conv\.", r"neck.outputs.\1."),
+    (r"^bbox_head\.loss_cls\.acc_sum", "class_counts"),
+    (r"^bbox_head\.loss_bbox\.acc_sum", "box_counts"),
+    (r"^bbox_head\.", "head."),
+    (r"\.vfnet_reg_conv\.", ".first_convs.0."),
+    (r"_convs\.(\d)\.conv\.", r"_tower.\1.0."),
+    (r"_convs\.(\d)\.gn\.", r"_tower.\1.1."),
+    (r"\.vfnet_(cls|reg)(_refine)?_dconv\.", r".\1_star."),
+    (r"\.vfnet_reg_refine\.", ".refine."),
+    (r"\.scales_refine\.", ".refine_scales."),
+    (r"^head\.[a-z]+_centerness\.", "head.quality."),
+    (r"^head\.[a-z]+_(cls|reg)\.", r"head.\1."),
+]
+
+
+class Converted(NamedTuple):
+    model: str
+    options: dict[str, Any]
+    classes: int
+    class_names: list[str] | None
+    tensors: dict[str, Tensor]
+    iou_threshold: float | None
+
+
+def convert(state: Mapping[str, Tensor], meta: Any) -> Converted:
+    source = meta.get("cfg") or meta.get("config") if isinstance(meta, dict) else None
+    if not isinstance(source, str):
+        raise ValueError("it lacks MMDetection's config, which alone tells how its ResNet strides and normalises")
+    try:
+        config = read_config(source)
+        name, options = _recognise(config["model"])
+        tensors = _converted(state, name, config)
+        test = config["model"].get("test_cfg") or config.get("test_cfg") or {}
+        iou = test.get("nms", {}).get("iou_threshold") or test.get("nms", {}).get("iou_thr")
+        classes = tensors["head.cls.bias"].numel() * 4 // tensors["head.reg.bias"].numel()
+        names = (meta.get("dataset_meta") or {}).get("classes") or meta.get("CLASSES")
+        names = list(map(str, names)) if isinstance(names, list | tuple) and len(names) == classes else None
+        return Converted(name, options, classes, names, tensors, iou and float(iou))
+    except (LookupError, TypeError, AttributeError, RuntimeError, ZeroDivisionError) as error:
+        raise ValueError(f"its config or tensors are not as MMDetection writes them: {error!r}") from error
+
+
+def _recognise(model: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+    head = model.get("bbox_head", {}) if "roi_head" not in model else {}
+    if not (name := _MODELS.get(head.get("type", ""))):
+        kind = " with ".join(filter(None, (model.get("type"), head.get("type"))))
+        raise ValueError(f"it is MMDetection's {kind}, which fastdet lacks; it reads {', '.join(_MODELS)}")
+    backbone, neck = model["backbone"], model["neck"]
+    _check("backbone", backbone, _BACKBONE)
+    _check("neck", neck, _NECK)
+    _check("bbox_head", head, _HEAD | _OWN_HEADS[name])
+    p6_source = "on_output" if name in ("fcos", "atss", "vfnet") else "on_input"
+    if neck.get("add_extra_convs") is not True:  # in older configs; the tensors' shapes then tell
+        _check("neck", {"add_extra_convs": False} | neck, {"add_extra_convs": p6_source})
+    _check("neck", {"relu_before_extra_convs": False} | neck, {"relu_before_extra_convs": name in ("fcos", "vfnet")})
+
+    options: dict[str, Any] = {"backbone": f"resnet{backbone['depth']}", "caffe": backbone.get("style") == "caffe"}
+    if name == "fcos":
+        options["improved"] = bool(head.get("norm_on_bbox"))
+        _check("bbox_head", {"centerness_on_reg": False} | head, {"centerness_on_reg": options["improved"]})
+    if name == "vfnet" and "regress_ranges" in head:
+        _check("bbox_head.regress_ranges", [high for _, high in head["regress_ranges"][:4]], [64, 128, 256, 512])
+    return "ghm" if name == "retinanet" and head.get("loss_cls", {}).get("type") == "GHMC" else name, options
+
+
+def _check(where: str, found: Any, expected: Any) -> None:
+    if isinstance(found, dict) and isinstance(expected, dict):
+        for key in filter(found.__contains__, expected):
+            _check(f"{where}.{key}", found[key], expected[key])
+    elif found != expected:
+        raise ValueError(f"fastdet lacks this variant: its {where} is {found!r:.200}, not {expected!r}")
+
+
+def _converted(state: Mapping[str, Tensor], name: str, config: dict[str, Any]) -> dict[str, Tensor]:
+    tensors = {key: tensor for key, tensor in renamed(state, _RENAMES).items() if not key.endswith(".edges")}
+    for key in list(tensors):
+        if key.endswith("running_mean"):  # Caffe's lack it
+            tensors.setdefault(key.replace("running_mean", "num_batches_tracked"), torch.tensor(0))
+        if scales := re.fullmatch(r"(.*scales)\.0\.scale", key):
+            tensors[scales[1]] = torch.stack(
+                [tensors.pop(f"{scales[1]}.{level}.scale") for level in range(len(STRIDES))]
+            )
+    for key, bins in ("class_counts", 30), ("box_counts", 10):  # only training uses them
+        counts = tensors.pop(key, torch.zeros(0))
+        tensors |= {key: counts if len(counts) == bins else torch.zeros(bins)} if name == "ghm" else {}
+    for key in ("head.reg.weight", "head.reg.bias") if name == "fsaf-free" else ():
+        tensors[key] = tensors[key][[2, 0, 3, 1]]  # from top, bottom, left, right
+
+    pixels = config["model"].get("data_preprocessor") or config["img_norm_cfg"]
+    statistics = {
+        f"backbone.{key}": torch.tensor(pixels[key], dtype=torch.float32).view(3, 1, 1) for key in ("mean", "std")
+    }
+    if pixels.get("bgr_to_rgb") or pixels.get("to_rgb"):
+        return tensors | statistics
+    stem = "backbone.body.conv1.weight"  # ours sees RGB
+    return tensors | {stem: tensors[stem].flip(1)} | {key: values.flip(0) for key, values in statistics.items()}

@@ -1,0 +1,16 @@
+import pytest
+import torch
+
+from fastdet.models.winograd import convolve
+
+
+@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize("shape", [(2, 128, 16, 16), (1, 130, 23, 26), (3, 128, 1, 175)])
+def test_it_equals_a_convolution_in_float64(shape, memory_format):
+    inputs = [torch.randn(own).contiguous(memory_format=memory_format) for own in (shape, (70, shape[1], 3, 3))]
+    inputs = [tensor.requires_grad_() for tensor in (*inputs, torch.randn(70))]
+    y, expected = convolve(*inputs), torch.conv2d(*(tensor.double() for tensor in inputs), padding=1)
+    assert "Winograd" in y.grad_fn.name()
+    upstream = torch.randn_like(y)
+    found, exact = ((own, *torch.autograd.grad(own.mul_(2), inputs, upstream.to(own.dtype))) for own in (y, expected))
+    assert max((a - b).abs().max() / b.std() for a, b in zip(found, exact, strict=True)) < 2e-5
