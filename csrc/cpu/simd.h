@@ -12,6 +12,19 @@ namespace xsimd {
 template <class Arch> FASTDET_INLINE batch<float, Arch> bits_as_number(const batch<float, Arch>& x) {
   return to_float(bitwise_cast<int32_t>(x));
 }
+
+#ifdef __aarch64__
+// xsimd only refines an estimate of these, as 32-bit Arm must, so results would differ from x86's in the last bit.
+namespace kernel {
+using Native = batch<float, default_arch>;
+template <> FASTDET_INLINE Native div<default_arch>(const Native& a, const Native& b, requires_arch<neon>) noexcept {
+  return vdivq_f32(a, b);
+}
+template <> FASTDET_INLINE Native sqrt<default_arch>(const Native& x, requires_arch<neon>) noexcept {
+  return vsqrtq_f32(x);
+}
+}  // namespace kernel
+#endif
 }  // namespace xsimd
 
 namespace fastdet::FASTDET_ISA {
