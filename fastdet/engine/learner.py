@@ -35,6 +35,7 @@ class Learner:
     def __init__(self, detector: Detector, recipe: Recipe, device: torch.device) -> None:
         self.detector, self.recipe, self.device = detector, recipe, device
         detector.to(device, memory_format=torch.channels_last).train()  # type: ignore[call-overload]
+        detector.squared_weight = recipe.squared_weight
         if recipe.freeze > len(stages := detector.stages()):
             raise ValueError(f"freeze is {recipe.freeze}, but the backbone has {len(stages)} stages")
         self._frozen = [stage.eval().requires_grad_(False) for stage in stages[: recipe.freeze]]

@@ -48,6 +48,7 @@ class Recipe:
         hsv: The share of samples whose colours change.
         flip: The share that are mirrored.
         ssd: Use SSD's expand, crop and photometric changes in place of mosaics.
+        squared_weight: That of a squared error which YOLOv1 adds to its box loss; other models have none.
         eval_every: The epochs between validations.
     """
 
@@ -77,6 +78,7 @@ class Recipe:
     hsv: float
     flip: float
     ssd: bool
+    squared_weight: float
     eval_every: int
 
     def __post_init__(self) -> None:
@@ -87,6 +89,7 @@ class Recipe:
             check_fraction(name, getattr(self, name))
         for name in "lr", "clip", "weight_decay", "warmup", "final_epochs", "freeze", "seed", "degrees", "shear":
             _check_range(name, getattr(self, name), 0)
+        _check_range("squared_weight", self.squared_weight, 0)
         _check_range("eval_every", self.eval_every, 1)
         if self.warmup + self.final_epochs > self.epochs:
             raise ValueError(
@@ -148,7 +151,15 @@ def _check_range(name: str, value: float, least: float) -> None:
 PUBLISHED: dict[str, Any] = {
     **{"epochs": 300, "batch": 64, "seed": 0, "optimizer": "sgd", "final_lr": 0.05, "ema": 0.9998, "freeze": 0},
     **{"multi_scale": (0.75, 1.25), "mosaic": 1.0, "mixup": 1.0, "scale": (0.1, 2.0), "degrees": 10.0, "shear": 2.0},
-    **{"translate": 0.1, "hsv": 1.0, "flip": 0.5, "ssd": False, "schedule": "cosine", "clip": 0.0},
+    **{
+        "translate": 0.1,
+        "hsv": 1.0,
+        "flip": 0.5,
+        "ssd": False,
+        "schedule": "cosine",
+        "clip": 0.0,
+        "squared_weight": 0.0,
+    },
     **{"sgd_lr_per_image": 0.01 / 64, "sgd_decay": 5e-4, "adamw_lr": None},  # from these follow lr and weight_decay
 }
 
@@ -182,13 +193,14 @@ def choose_recipe(
         raise ValueError(f"batch is {batch} but must be a multiple of {parts}: the devices times accumulate")
 
     steps = epochs * math.ceil(images / batch)
-    # The step schedule comes with a warm-up of 500 steps, and with no augmentation to recover from.
-    warmup, final_epochs = (500 * epochs / steps, 0) if chosen["schedule"] == "step" else (5, 15)
-    chosen["final_epochs"] = min(final_epochs, epochs // 4)
+    chosen["final_epochs"] = min(15, epochs // 4) if chosen["mosaic"] else 0  # they are to recover from mosaics
+    warmup = 500 * epochs / steps if chosen["schedule"] == "step" else 5
     chosen["warmup"] = max(min(warmup, epochs / 20, epochs - (chosen | given)["final_epochs"]), 0)
     if is_fine_tuning or steps < SHORT_RUN:
         chosen |= {"optimizer": "adamw", "schedule": "cosine", "ema": min(chosen["ema"], 1 - 1 / max(steps / 20, 1))}
         chosen |= {"mixup": 0.0, "degrees": 0.0, "shear": 0.0, "scale": (0.5, 1.5), "multi_scale": (1.0, 1.0)}
+        # GIoU's slope fades as a box's error grows, so alone it is slow to learn the size of rare, small objects.
+        chosen["squared_weight"] = 5.0 * chosen["ssd"]
     if given.get("optimizer", chosen["optimizer"]) == "sgd":
         chosen |= {"lr": sgd_lr * batch, "weight_decay": sgd_decay}
     else:

@@ -96,7 +96,7 @@ def train(
 
 def _resumed(folder: RunFolder, given: dict[str, Any]) -> dict[str, Any]:
     """The data may have moved, since its labels are compared. Until an epoch is saved, anything may change."""
-    stored = folder.read_config()
+    stored = {"squared_weight": 0.0, "schedule": "cosine", "clip": 0.0} | folder.read_config()  # if from before these
     for name, value in json.loads(json.dumps(given)).items():
         if name != "data" and folder.state.exists() and stored.get(name) != value:
             raise ValueError(

@@ -38,10 +38,12 @@ def yolov1_loss(
     *,
     stride: int = 32,
     box_weight: float = 5.0,
+    squared_weight: float = 0.0,
 ) -> YoloV1Loss:
     """Give the GIoU, objectness and class losses. A box's positive is the cell that holds its centre.
 
     Of boxes that share a cell, the first has it. One whose centre is outside the image takes no part.
+    `squared_weight` adds to the box loss the squared error of the centre, in cells, and of the log of each side.
     """
     anchors = anchor_grid(size, (stride,), device=pred_reg.device)
     boxes, labels, _ = pad_ground_truth(gt_boxes, gt_labels, pred_boxes=pred_reg)
@@ -59,7 +61,10 @@ def yolov1_loss(
     # The background is replaced before any arithmetic, so that an infinite box there cannot reach a gradient.
     decoded = decode_yolov1(pred_reg.where(positive[..., None], 0), anchors)
     matched = pad(boxes.float(), (0, 0, 0, 1)).gather(-2, owners[..., None].expand_as(decoded))
-    box = box_weight * box_loss(decoded, matched, kind="giou").where(positive, 0).sum() * scale
+    per_cell = box_weight * box_loss(decoded, matched, kind="giou")
+    if squared_weight:
+        per_cell = per_cell + squared_weight * _squared_error(pred_reg, matched, anchors, positive)
+    box = per_cell.where(positive, 0).sum() * scale
 
     logits = pred_cls.where(positive[..., None], 0).float()
     at_label = logits.gather(-1, pad(labels.long(), (0, 1)).gather(-1, owners)[..., None]).squeeze(-1)
@@ -67,3 +72,9 @@ def yolov1_loss(
     objectness = pred_obj.reshape(positive.shape).float()
     obj = softplus(torch.where(positive, -objectness, objectness)).sum() * scale
     return YoloV1Loss(box + obj + cls, box, obj, cls, owners.where(positive, -1))
+
+
+def _squared_error(pred_reg: Tensor, boxes: Tensor, anchors: Tensor, positive: Tensor) -> Tensor:
+    reg, (low, high), stride = pred_reg.where(positive[..., None], 0).float(), boxes.split(2, -1), anchors[:, 2:]
+    shift = reg[..., :2].sigmoid() - 0.5 - ((low + high) / 2 - anchors[:, :2]) / stride
+    return (shift.square() + (reg[..., 2:] - ((high - low) / stride).log()).square()).sum(-1)

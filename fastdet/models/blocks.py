@@ -6,6 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import conv2d, max_pool2d
 
+from fastdet.models.winograd import Conv3x3
+
 
 class ConvBlock(nn.Module):
     """A convolution, batch norm, and SiLU or LeakyReLU."""
@@ -36,7 +38,7 @@ class Style(NamedTuple):
                 ConvBlock(nn.Conv2d(inputs, inputs, 3, stride, 1, groups=inputs, bias=False), self.leaky),
                 self.pointwise(inputs, outputs),
             )
-        return ConvBlock(nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False), self.leaky)
+        return ConvBlock(Conv3x3(inputs, outputs, stride, bias=False), self.leaky)
 
 
 class Bottleneck(nn.Module):

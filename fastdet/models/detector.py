@@ -59,6 +59,7 @@ class Detector(nn.Module, abc.ABC):
     description: Description
     output_names: tuple[str, ...]
     multi_label = False  # whether an anchor may be detected under several classes
+    squared_weight = 0.0  # training sets this from its recipe
     is_final_phase = False  # training sets this for its last epochs
 
     @abc.abstractmethod

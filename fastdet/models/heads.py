@@ -22,9 +22,11 @@ class _Level(nn.Module):
         self.reg, self.cls, self.obj = (nn.Conv2d(width, outputs, 1) for outputs in (4, classes, 1))
         for predictor in self.cls, self.obj:
             nn.init.constant_(predictor.get_parameter("bias"), PRIOR_LOGIT)
-        self.selector = (
-            nn.Sequential(style.spatial(width, width), nn.Conv2d(width, 1, 3, padding=1)) if selects else None
-        )
+        self.selector = None
+        if selects:
+            self.selector = nn.Sequential(
+                style.spatial(width, width), style.spatial(width, width), nn.Conv2d(width, 1, 1)
+            )
 
     def forward(self, x: Tensor) -> list[Tensor]:
         x = self.stem(x)

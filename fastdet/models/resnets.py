@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from fastdet.contract.common import check_choice
-from fastdet.models.winograd import convolve
+from fastdet.models.winograd import Conv3x3, convolve
 
 NAMES = ("resnet18", "resnet34", "resnet50", "resnet101")
 
@@ -27,6 +27,9 @@ class ResNet(nn.Module):
             raise OSError(
                 f"cannot fetch timm/{name} from the Hugging Face hub, and it is not in its cache: {error}"
             ) from error
+        for module in body.modules():
+            if isinstance(module, nn.Conv2d) and module.kernel_size == (3, 3):
+                module.__class__ = Conv3x3  # the same weights, convolved faster
         self.body, self.channels = body, list[int](body.feature_info.channels())
         for statistic, values in ("mean", (0.485, 0.456, 0.406)), ("std", (0.229, 0.224, 0.225)):
             self.register_buffer(statistic, 255 * torch.tensor(values).view(3, 1, 1))

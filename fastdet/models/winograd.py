@@ -44,11 +44,11 @@ def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, stride: tuple[int, 
 
 
 class Conv3x3(nn.Conv2d):
-    def __init__(self, inputs: int, outputs: int, *, bias: bool = True) -> None:
-        super().__init__(inputs, outputs, 3, padding=1, bias=bias)
+    def __init__(self, inputs: int, outputs: int, stride: int = 1, *, bias: bool = True) -> None:
+        super().__init__(inputs, outputs, 3, stride, 1, bias=bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        return convolve(x, self.weight, self.bias)
+        return convolve(x, self.weight, self.bias, self.stride)
 
 
 class _Winograd(torch.autograd.Function):

@@ -27,7 +27,8 @@ class YoloV1(DenseDetector):
 
     def loss(self, images: Tensor, targets: Targets) -> dict[str, Tensor]:
         reg, cls, obj = self(images)
-        loss = yolov1_loss(reg, cls, obj, padded_size((images.shape[2], images.shape[3])), *targets, stride=STRIDE)
+        size = padded_size((images.shape[2], images.shape[3]))
+        loss = yolov1_loss(reg, cls, obj, size, *targets, stride=STRIDE, squared_weight=self.squared_weight)
         return {"box": loss.box, "obj": loss.obj, "cls": loss.cls}
 
     def explain(self, image: Tensor, targets: Targets) -> Explanation:

@@ -10,7 +10,7 @@ from fastdet.losses import yolov1_loss
 from tests.inputs import SEEDS, random_boxes
 
 
-def box_by_box(reg, cls, obj, boxes, labels):
+def box_by_box(reg, cls, obj, boxes, labels, squared_weight):
     """On a grid of 3 rows and 4 columns."""
     positives, box_loss, cls_loss = torch.zeros_like(obj), reg.sum() * 0, cls.sum() * 0
     for image, index in (labels >= 0).nonzero().tolist():
@@ -26,16 +26,19 @@ def box_by_box(reg, cls, obj, boxes, labels):
             + 1
             - reference.box_iou(torch.cat([center - size / 2, center + size / 2])[None], box[None], kind="giou").sum()
         )
+        errors = torch.cat([(center - (box[:2] + box[2:]) / 2) / 32, (size / (box[2:] - box[:2])).log()])
+        box_loss = box_loss + squared_weight / 5 * errors.square().sum()
         cls_loss = cls_loss + bce(cls[image, anchor], one_hot(labels[image, index], 3).float(), reduction="sum")
     return torch.stack([5 * box_loss, bce(obj, positives, reduction="sum"), cls_loss]) / positives.sum().clamp(min=1)
 
 
-@given(SEEDS, st.sampled_from([0, 1, 9]))
-def test_losses_and_gradients_equal_a_plain_loop(seed, count):
+@given(SEEDS, st.sampled_from([0, 1, 9]), st.sampled_from([0, 2]))
+def test_losses_and_gradients_equal_a_plain_loop(seed, count, squared_weight):
     torch.manual_seed(seed)
     outputs = [torch.randn(2, 12, *rest, requires_grad=True) for rest in ((4,), (3,), ())]
     truth = random_boxes(2, count), torch.randint(-1, 3, (2, count))
-    loss, expected = yolov1_loss(*outputs, (96, 128), *truth), box_by_box(*outputs, *truth)
+    loss = yolov1_loss(*outputs, (96, 128), *truth, squared_weight=squared_weight)
+    expected = box_by_box(*outputs, *truth, squared_weight)
     torch.testing.assert_close(torch.stack(loss[1:4]), expected)
     torch.testing.assert_close(
         torch.autograd.grad(loss.total, outputs), torch.autograd.grad(expected.sum(), outputs), rtol=1e-4, atol=1e-5

@@ -49,6 +49,12 @@ def test_each_yolox_is_recognised_and_gives_the_originals_outputs(require, tmp_p
             )
 
 
+def test_end_to_end_has_as_many_parameters_as_in_the_paper():
+    with torch.device("meta"):
+        count = sum(weight.numel() for weight in models.build("yolox-darknet53-e2e").parameters())
+    assert count == pytest.approx(67.27e6, abs=0.02e6)
+
+
 def test_yoloxs_loss_is_the_originals(require, nano_weights):
     peer(require, "yolox")
     ours, theirs = engine.load(nano_weights).train(), yolox_models.build("nano").train()
@@ -133,13 +139,13 @@ LAYOUTS = {
     "yolov1-r34": "085473ceefd4",
     "yolov1-r50": "9ef2a9dd563d",
     "yolov1-r101": "68d3423bb278",
-    "yolox-nano-e2e": "cf41b7e4e79e",
-    "yolox-tiny-e2e": "330320c59e0f",
-    "yolox-s-e2e": "49f5b2cb2b5f",
-    "yolox-m-e2e": "5fbb71bc4f5f",
-    "yolox-l-e2e": "6e95a25c2896",
-    "yolox-x-e2e": "b90daa109d97",
-    "yolox-darknet53-e2e": "c8eb96fecbe3",
+    "yolox-nano-e2e": "15c990f43258",
+    "yolox-tiny-e2e": "e07f8b160d8b",
+    "yolox-s-e2e": "a2552e630da8",
+    "yolox-m-e2e": "0adcfe4fc0e7",
+    "yolox-l-e2e": "bdd9f67bb3fb",
+    "yolox-x-e2e": "c3f41d172bca",
+    "yolox-darknet53-e2e": "cd2470cc6c38",
     "retinanet": "7362ed3364eb",
     "ghm": "067138fb03a6",
     "fsaf": "503cafbea7f8",
