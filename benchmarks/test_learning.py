@@ -1,4 +1,4 @@
-"""Each model learns eight real images by heart, through `train`. On one core each takes about five minutes."""
+"""Each model learns eight real images by heart, through `train`. On one core each takes about three minutes."""
 
 import json
 
@@ -9,7 +9,7 @@ from fastdet import engine, models
 from fastdet.data.reading import read_split
 from fastdet.models.catalogue import entry_of
 
-IMAGES, COPIES, EPOCHS, BATCH = 8, 50, 3, 4  # 300 steps
+IMAGES, COPIES, EPOCHS, BATCH = 8, 50, 2, 4  # 200 steps
 SIZE, LEAST_SIDE = (128, 160), 64  # the latter in the images' own 640 pixels; it makes two cells of the finest level
 
 
@@ -42,7 +42,7 @@ def eight_images(bccd, folder):
 def test_overfitting(note, real_data, nano_weights, device, tmp_path, pytestconfig, model):
     if not pytestconfig.getoption("learning"):
         pytest.skip("pass --learning")
-    start = {"weights": nano_weights} if "yolox" in model else {"backbone": "resnet18", "lr": 5e-4}
+    start = {"weights": nano_weights} if "yolox" in model else {"backbone": "resnet18"}
     settings = {"epochs": EPOCHS, "batch": BATCH, "size": SIZE, "mosaic": 0, "hsv": 0, "flip": 0, "device": device}
     run = engine.train(
         eight_images(real_data("bccd"), tmp_path / "data"), model=model, out=tmp_path / "run", **start, **settings

@@ -21,6 +21,9 @@ class ResNet(nn.Module):
         import timm  # it takes seconds, and YOLOX does without
 
         super().__init__()
+        check_choice("backbone", name, NAMES)
+        # torchvision's. timm's own weights are ten times as large, so at a detector's rates they would hardly change.
+        name = f"{name}.tv_in1k"
         try:
             body: Any = timm.create_model(name, pretrained, features_only=True, out_indices=range(5 - levels, 5))
         except OSError as error:
@@ -49,8 +52,7 @@ class FixedResNet(ResNet):
     """
 
     def __init__(self, name: str, levels: int, *, caffe: bool, pretrained: bool) -> None:
-        check_choice("backbone", name, NAMES)
-        super().__init__(f"{name}.tv_in1k", levels, pretrained=pretrained)  # the weights that the recipes were made for
+        super().__init__(name, levels, pretrained=pretrained)
         for stage in self.parts()[1:]:
             for index, block in stage.named_children():
                 stage.add_module(index, _FoldedBlock(block, caffe))

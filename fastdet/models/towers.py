@@ -26,6 +26,8 @@ def class_predictor(outputs: int) -> Conv3x3:
 def tower(depth: int, *, norm: bool, bias: bool) -> nn.Sequential:
     def layer() -> nn.Sequential:
         conv = convolution(bias=0 if bias else None)
+        if not norm:  # at the papers' 0.01, each layer would pass on a third of its signal, and learning start late
+            nn.init.kaiming_normal_(conv.weight, nonlinearity="relu")
         return nn.Sequential(conv, nn.GroupNorm(32, WIDTH) if norm else nn.Identity(), nn.ReLU(inplace=True))
 
     return nn.Sequential(*(layer() for _ in range(depth)))

@@ -20,7 +20,7 @@ WIDTH = 512
 class YoloV1(DenseDetector):
     def __init__(self, classes: int, *, depth: int, depthwise: bool = False, pretrained: bool = False) -> None:
         style = Style(depthwise=depthwise, leaky=True)
-        backbone = ResNet(f"resnet{depth}.a1_in1k", levels=1, pretrained=pretrained)
+        backbone = ResNet(f"resnet{depth}", levels=1, pretrained=pretrained)
         neck = PooledTop(backbone.channels, WIDTH, style)
         head = DecoupledHead(neck.channels, WIDTH, classes, style, stems=False, objectness_with_classes=True)
         super().__init__(backbone, neck, head, (STRIDE,))
