@@ -92,7 +92,8 @@ def test_a_training_step_never_waits(model, precision):
     recipe = choose_recipe(
         {"precision": precision, "clip": 35}, {"size": 128}, images=10**5, val_images=1, is_fine_tuning=False, ranks=1
     )
-    learner = Learner(fastdet.models.build(model, 3), recipe, torch.device("cuda"))
+    options = {} if "yolo" in model else {"backbone": "resnet18"}
+    learner = Learner(fastdet.models.build(model, 3, **options), recipe, torch.device("cuda"))
     fields = (
         torch.randint(256, (2, 3, 128, 128), dtype=torch.uint8),
         torch.tensor([[[9.0, 9, 70, 80]]] * 2),

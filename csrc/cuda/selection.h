@@ -6,10 +6,7 @@
 
 namespace fastdet::cuda {
 
-#ifndef WARPS
-#define WARPS 4
-#endif
-constexpr int kBoxWarps = WARPS, kBoxThreads = kBoxWarps * kWarp;
+constexpr int kBoxWarps = 4, kBoxThreads = kBoxWarps * kWarp;
 
 // The `count` lowest ranks from `least` on that one warp has seen. Lane i holds the i-th.
 template <class Real> class WarpBest {

@@ -6,9 +6,6 @@
 namespace fastdet::cuda {
 namespace {
 
-#ifndef BLOCKS
-#define BLOCKS 5
-#endif
 struct Queues {
   int32_t anchors[kBoxWarps][2 * kWarp];
 };
@@ -82,7 +79,7 @@ struct BoxMatcher : BoxSearch {
 };
 
 // Five blocks a multiprocessor is the most that ptxas fits without spilling registers.
-__global__ void __launch_bounds__(kBoxThreads, BLOCKS)
+__global__ void __launch_bounds__(kBoxThreads, 5)
     match_boxes(const Simota op, const Scratch scratch, const ClassCache cache) {
   const BoxMatcher matcher{own_box(op, scratch), op, cache};
   if (!takes_part(matcher.truth.target)) return;

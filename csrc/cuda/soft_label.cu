@@ -14,7 +14,8 @@ __global__ void __launch_bounds__(kChunk) prepare(const SoftLabel op, const Scra
   miss_sums[slot.row] = kUnknownSum;
 }
 
-__global__ void __launch_bounds__(kBoxThreads)
+// Left to itself, ptxas spills registers to fit more blocks on a multiprocessor.
+__global__ void __launch_bounds__(kBoxThreads, 5)
     match_boxes(const SoftLabel op, const Scratch scratch, float* miss_sums) {
   const BoxSearch search = own_box(op, scratch);
   if (!takes_part(search.truth.target)) return;
