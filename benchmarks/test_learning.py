@@ -7,7 +7,7 @@ import pytest
 
 from fastdet import engine, models
 from fastdet.data.reading import read_split
-from fastdet.models.catalogue import entry_of
+from fastdet.models.catalogue import is_on_a_pyramid
 
 IMAGES, COPIES, EPOCHS, BATCH = 8, 50, 2, 4  # 200 steps
 SIZE, LEAST_SIDE = (128, 160), 64  # the latter in the images' own 640 pixels; it makes two cells of the finest level
@@ -36,9 +36,7 @@ def eight_images(bccd, folder):
     return folder
 
 
-@pytest.mark.parametrize(
-    "model", [*(name for name in models.NAMES if "backbone" in entry_of(name).options), "yolox-nano-e2e"]
-)
+@pytest.mark.parametrize("model", [*filter(is_on_a_pyramid, models.NAMES), "yolox-nano-e2e"])
 def test_overfitting(note, real_data, nano_weights, device, tmp_path, pytestconfig, model):
     if not pytestconfig.getoption("learning"):
         pytest.skip("pass --learning")

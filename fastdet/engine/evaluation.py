@@ -18,6 +18,7 @@ from fastdet.engine.predictor import Predictor, check_max_detections
 from fastdet.engine.progress import tracked
 from fastdet.engine.scoring import Evaluation, score
 from fastdet.engine.weights import Weights
+from fastdet.models.catalogue import is_on_a_pyramid
 from fastdet.models.detector import Description, class_key
 
 
@@ -81,8 +82,8 @@ def detect_all(dataset: Dataset, weights: Weights, images: range, limit: int, op
     def read(index: int) -> Frame:
         return Frame(File(Path(paths[index]), ""), dataset.read_image(index, paths[index]))
 
-    # Unclipped, as YOLOX scores them.
-    stream = predictor.detect((functools.partial(read, index) for index in images), clip=False)
+    clip = is_on_a_pyramid(predictor.description.model)  # as their authors score them; YOLOX does not
+    stream = predictor.detect((functools.partial(read, index) for index in images), clip=clip)
     parts, resized = [], []
     for index, (_, found) in zip(images, tracked(stream, len(images), "Evaluating"), strict=True):
         # The labels may be for a larger or smaller copy of the image.

@@ -124,7 +124,11 @@ def _are_among(own: ImageDetections, detector: Detector, outputs: tuple[Tensor, 
     """Rounding may reorder equal scores, so each row is compared with what PyTorch gives for its anchor."""
     if not len(own.scores):
         return True
-    options = {"score_threshold": 0.99 * float(own.scores[-1]), "iou_threshold": 1.0, "max_detections": None}
+    options = {
+        "score_threshold": max(0.99 * float(own.scores[-1]) - 1e-6, 0),
+        "iou_threshold": 1.0,
+        "max_detections": None,
+    }
     (every,) = detector.detect(outputs, detector.description.preprocessing.size, **options).unpadded()
     if not len(every.scores):
         return False

@@ -17,6 +17,7 @@ from fastdet.data.sources import File, Frame, Sources, frame_readers, list_files
 from fastdet.engine.runners import Runner, choose_device, open_runner
 from fastdet.engine.tiling import Window, is_whole, windows
 from fastdet.engine.weights import Weights
+from fastdet.models.catalogue import is_on_a_pyramid
 from fastdet.ops.nms import batched_nms
 
 SIDES = range(32, 8193)
@@ -67,7 +68,7 @@ class Predictor:
             names: Class names, in place of the weights' own.
             device: cpu, cuda, cuda:N or mps; by default the best there is.
             size: The network's input in pixels: a side, or [height,width]; by default the weights' own.
-            batch: Images or tiles at a time; by default 4 on the CPU, whose caches that suits, and otherwise 16.
+            batch: Images or tiles at a time; by default 4 on the CPU, whose caches that suits, and otherwise up to 16.
             score: The lowest score to keep; by default the weights' own.
             nms: The IoU above which a box suppresses another; by default the weights' own.
             agnostic: Let boxes suppress those of other classes too.
@@ -83,7 +84,10 @@ class Predictor:
         if self._runner.size not in (None, self.size):
             raise ValueError(f"size is {size}, but the file was exported for {self._runner.size}; export it again")
         most = MOST_BATCH_PIXELS // (self.size[0] * self.size[1])
-        self.batch = min(4 if place.type == "cpu" else 16, most) if batch is None else batch
+        usual = 4 if place.type == "cpu" else 16
+        if is_on_a_pyramid(description.model):  # each class of each anchor is a candidate: up to 3 bytes a pixel
+            usual = max(min(usual, 2**29 // (self.size[0] * self.size[1] * len(description.class_names))), 1)
+        self.batch = min(usual, most) if batch is None else batch
         if not 1 <= self.batch <= most:
             raise ValueError(f"batch is {batch} but must be from 1 to {most} at this size")
         if tile is not None and tile < SIDES.start:

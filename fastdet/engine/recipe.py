@@ -161,6 +161,7 @@ PUBLISHED: dict[str, Any] = {
         "squared_weight": 0.0,
     },
     **{"sgd_lr_per_image": 0.01 / 64, "sgd_decay": 5e-4, "adamw_lr": None},  # from these follow lr and weight_decay
+    "part": 16,  # and accumulate: the most images that a device takes at a time
 }
 
 
@@ -179,13 +180,13 @@ def choose_recipe(
     for name in given.keys() & {"epochs", "batch", "accumulate"}:
         _check_range(name, given[name], 1)
     chosen = PUBLISHED | model_defaults
-    sgd_lr, sgd_decay, adamw_lr = (chosen.pop(name) for name in ("sgd_lr_per_image", "sgd_decay", "adamw_lr"))
+    sgd_lr, sgd_decay, adamw_lr, part = map(chosen.pop, ("sgd_lr_per_image", "sgd_decay", "adamw_lr", "part"))
     enough_epochs = min(max(math.ceil(100_000 / images), 20), 100)
     if is_fine_tuning or images < 10_000:
         chosen |= {"batch": 16 if images >= 1000 else 8, "epochs": max(chosen["epochs"], enough_epochs)}
     if is_fine_tuning:
         chosen |= {"epochs": enough_epochs, "freeze": 2 if images >= 1000 else 3}
-    chosen["accumulate"] = 1 if "batch" in given else math.ceil(chosen["batch"] / ranks / 16)
+    chosen["accumulate"] = 1 if "batch" in given else math.ceil(chosen["batch"] / ranks / part)
     parts = ranks * given.get("accumulate", chosen["accumulate"])
     chosen["batch"] = math.ceil(chosen["batch"] / parts) * parts
     epochs, batch, _ = ((chosen | given)[name] for name in ("epochs", "batch", "accumulate"))
@@ -193,8 +194,9 @@ def choose_recipe(
         raise ValueError(f"batch is {batch} but must be a multiple of {parts}: the devices times accumulate")
 
     steps = epochs * math.ceil(images / batch)
-    chosen["final_epochs"] = min(15, epochs // 4) if chosen["mosaic"] else 0  # they are to recover from mosaics
-    warmup = 500 * epochs / steps if chosen["schedule"] == "step" else 5
+    has_mosaics = chosen["mosaic"] or given.get("mosaic")
+    chosen["final_epochs"] = min(15, epochs // 4) if has_mosaics else 0  # they are to recover from those
+    warmup = 500 * epochs / steps if (chosen | given)["schedule"] == "step" else 5
     chosen["warmup"] = max(min(warmup, epochs / 20, epochs - (chosen | given)["final_epochs"]), 0)
     if is_fine_tuning or steps < SHORT_RUN:
         chosen |= {"optimizer": "adamw", "schedule": "cosine", "ema": min(chosen["ema"], 1 - 1 / max(steps / 20, 1))}

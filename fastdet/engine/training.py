@@ -96,7 +96,9 @@ def train(
 
 def _resumed(folder: RunFolder, given: dict[str, Any]) -> dict[str, Any]:
     """The data may have moved, since its labels are compared. Until an epoch is saved, anything may change."""
-    stored = {"squared_weight": 0.0, "schedule": "cosine", "clip": 0.0} | folder.read_config()  # if from before these
+    stored = folder.read_config()
+    if "squared_weight" not in stored:  # an earlier release's run, in which SSD's zoom was fixed
+        stored |= {"squared_weight": 0.0} | ({"scale": [0.25, 3.3]} if stored.get("ssd") else {})
     for name, value in json.loads(json.dumps(given)).items():
         if name != "data" and folder.state.exists() and stored.get(name) != value:
             raise ValueError(

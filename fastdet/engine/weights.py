@@ -6,6 +6,7 @@ import json
 import logging
 import os
 import pickle
+import re
 import urllib.request
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -137,7 +138,9 @@ def _read_pickled(path: Path) -> Detector:
         with torch.serialization.safe_globals([(_Unused, name) for name in _UNUSED]):
             content: Any = torch.load(path, "cpu", weights_only=True)
     except pickle.UnpicklingError as error:
-        raise ValueError("it is no checkpoint, or holds more than tensors; fastdet never runs pickled code") from error
+        refused = re.search(r"GLOBAL ([\w.]+)", str(error))
+        problem = f"it holds {refused[1]}" if refused else "it is no checkpoint, or holds more than tensors"
+        raise ValueError(f"{problem}; fastdet never runs pickled code") from error
     except (RuntimeError, EOFError, OSError, LookupError) as error:
         raise ValueError("it is truncated, or not a PyTorch checkpoint") from error
     state = content.get("model", content.get("state_dict", content)) if isinstance(content, dict) else None

@@ -7,7 +7,6 @@ from fastdet.losses.fcos import quality_loss
 from fastdet.losses.focal import focal_loss
 from fastdet.losses.positives import mean_over_ranks
 from fastdet.losses.pyramid import (
-    STRIDES,
     DenseLoss,
     Size,
     Truth,
@@ -15,12 +14,12 @@ from fastdet.losses.pyramid import (
     centerness,
     checked_truth,
     distances_to,
+    grid_for,
     level_sizes,
     only,
     sum_over,
 )
 from fastdet.ops.atss import atss_assign
-from fastdet.reference.anchors import anchor_grid
 
 UNITS = 0.1, 0.2  # of the regression's shift and log ratio
 
@@ -35,7 +34,7 @@ def assign_squares(points: Tensor, size: Size, truth: Truth) -> Assignment:
 
 
 def decode_atss(pred_reg: Tensor, size: Size) -> Tensor:
-    return decode_deltas(pred_reg, _squares(anchor_grid(size, STRIDES, offset=0, device=pred_reg.device)), *UNITS)
+    return decode_deltas(pred_reg, _squares(grid_for(pred_reg, size, offset=0)), *UNITS)
 
 
 def atss_loss(
@@ -49,9 +48,9 @@ def atss_loss(
     average_over_ranks: bool = False,
 ) -> DenseLoss:
     """Give the focal, GIoU and centre-ness losses. An image counts as at least one positive."""
-    points = anchor_grid(size, STRIDES, offset=0, device=pred_reg.device)
+    points = grid_for(pred_reg, size, offset=0)
     matched = assign_squares(
-        points, size, checked_truth(pred_reg, pred_cls, pred_centerness, points, gt_boxes, gt_labels)
+        points, size, checked_truth(pred_reg, pred_cls, points, gt_boxes, gt_labels, pred_centerness=pred_centerness)
     )
     positive, weight = matched.foreground, centerness(distances_to(points, matched.boxes))
     box = box_loss(decode_deltas(only(positive, pred_reg), _squares(points), *UNITS), matched.boxes, kind="giou")

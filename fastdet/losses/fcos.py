@@ -16,13 +16,13 @@ from fastdet.losses.pyramid import (
     centerness,
     checked_truth,
     distances_to,
+    grid_for,
     log_iou_loss,
     only,
     overlap,
     smallest_box,
     sum_over,
 )
-from fastdet.reference.anchors import anchor_grid
 
 CENTER_RADIUS = 1.5
 
@@ -32,7 +32,7 @@ def fcos_distances(pred_reg: Tensor, points: Tensor, improved: bool = True) -> T
 
 
 def decode_fcos(pred_reg: Tensor, size: Size, *, improved: bool = True) -> Tensor:
-    points = anchor_grid(size, STRIDES, device=pred_reg.device)
+    points = grid_for(pred_reg, size)
     return around(points, fcos_distances(pred_reg, points, improved))
 
 
@@ -58,8 +58,8 @@ def fcos_loss(
     `improved` takes only the points near a box's centre, regresses in strides through a ReLU, and uses GIoU.
     Without it, every point inside counts, the regression is the log of pixels, and the loss is -log IoU.
     """
-    points = anchor_grid(size, STRIDES, device=pred_reg.device)
-    truth = checked_truth(pred_reg, pred_cls, pred_centerness, points, gt_boxes, gt_labels)
+    points = grid_for(pred_reg, size)
+    truth = checked_truth(pred_reg, pred_cls, points, gt_boxes, gt_labels, pred_centerness=pred_centerness)
     gt_index = _assign(truth, size, CENTER_RADIUS if improved else math.inf)
     positive, target = gt_index >= 0, distances_to(points, truth.boxes_at(gt_index))
     predicted, weight = fcos_distances(only(positive, pred_reg), points, improved), centerness(target)

@@ -12,11 +12,11 @@ from fastdet.losses.pyramid import (
     cell_numbers,
     checked_truth,
     distances_to,
+    grid_for,
     only,
     smallest_box,
     sum_over,
 )
-from fastdet.reference.anchors import anchor_grid
 
 SHRINK = 0.4  # the fovea's share of each side
 SCALES = dict(zip(STRIDES, ((1, 64), (32, 128), (64, 256), (128, 512), (256, 2048)), strict=True))  # roots of areas
@@ -24,7 +24,7 @@ UNIT = 2  # of a distance, in strides
 
 
 def decode_foveabox(pred_reg: Tensor, size: Size) -> Tensor:
-    points = anchor_grid(size, STRIDES, device=pred_reg.device)
+    points = grid_for(pred_reg, size)
     return around(points, pred_reg.float().exp() * (UNIT * points[:, 2:]))
 
 
@@ -36,8 +36,8 @@ def foveabox_loss(
     gt_labels: PerImage,  # [B, G], or a list of [Gi]; a negative label pads
 ) -> DenseLoss:
     """Give the focal and smooth L1 losses. A box's positives are its shrunk centre, on the levels for its scale."""
-    points = anchor_grid(size, STRIDES, device=pred_reg.device)
-    truth = checked_truth(pred_reg, pred_cls, None, points, gt_boxes, gt_labels)
+    points = grid_for(pred_reg, size)
+    truth = checked_truth(pred_reg, pred_cls, points, gt_boxes, gt_labels)
     gt_index = smallest_box(truth, size, _in_fovea)
     positive, count = gt_index >= 0, (gt_index >= 0).sum()
     target = (distances_to(points, truth.boxes_at(gt_index)) / (UNIT * points[:, 2:])).clamp(1 / 16, 16).log()

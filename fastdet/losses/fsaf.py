@@ -12,13 +12,13 @@ from fastdet.losses.pyramid import (
     cell_numbers,
     checked_truth,
     distances_to,
+    grid_for,
     level_sizes,
     log_iou_loss,
     only,
     smallest_box,
     sum_over,
 )
-from fastdet.reference.anchors import anchor_grid
 
 CORE = 0.2  # its share of each side
 LEAST_COVER = 0.01  # of a cell, by a core
@@ -30,7 +30,7 @@ def _distances(pred_reg: Tensor, points: Tensor, least: float) -> Tensor:
 
 
 def decode_fsaf(pred_reg: Tensor, size: Size) -> Tensor:
-    points = anchor_grid(size, STRIDES, offset=0, device=pred_reg.device)
+    points = grid_for(pred_reg, size, offset=0)
     return around(points, _distances(pred_reg, points, 0))
 
 
@@ -45,8 +45,8 @@ def fsaf_loss(
 
     Wherever else its core touches a cell, its class is ignored.
     """
-    points = anchor_grid(size, STRIDES, offset=0, device=pred_reg.device)
-    truth = checked_truth(pred_reg, pred_cls, None, points, gt_boxes, gt_labels)
+    points = grid_for(pred_reg, size, offset=0)
+    truth = checked_truth(pred_reg, pred_cls, points, gt_boxes, gt_labels)
     gt_index, touched = _cores(truth, size, pred_cls.shape[-1])
     labels, candidate = truth.labels_at(gt_index), gt_index >= 0
 

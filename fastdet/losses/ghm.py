@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn.functional import softplus
 
 from fastdet.contract.assignment import PerImage
-from fastdet.contract.common import check_fraction, check_mask, shape_text
+from fastdet.contract.common import check_mask, shape_text
 from fastdet.contract.focal import check
 from fastdet.losses.pyramid import DenseLoss, Size, level_sizes, only
 from fastdet.losses.retinanet import ANCHORS_A_CELL, match_anchors
@@ -25,7 +25,7 @@ def ghm_c_loss(
     check_mask("counted", counted, labels.shape, labels, "one flag for each of labels")
     check_labels(labels, pred_cls, waits=False)
     is_label = labels[..., None] == torch.arange(pred_cls.shape[-1], device=labels.device)
-    against = pred_cls.float() * (1 - 2 * is_label.view(torch.int8))  # the higher, the more wrong
+    against = only(counted, pred_cls) * (1 - 2 * is_label.view(torch.int8))  # the higher, the more wrong
     return _harmonised(softplus(against), against.detach().sigmoid(), counted, bin_counts, momentum)
 
 
@@ -39,14 +39,17 @@ def ghm_r_loss(
 ) -> Tensor:
     """Give the harmonised authentic smooth L1 loss, sqrt(error² + mu²) - mu."""
     check_mask("counted", counted, error.shape[:-1], error, "one flag for each row of error")
+    if not mu > 0:
+        raise ValueError(f"mu is {mu} but must be above 0")
     error = only(counted, error)
     root = (error.square() + mu**2).sqrt()
     return _harmonised(root - mu, (error / root).detach().abs(), counted, bin_counts, momentum)
 
 
 def _harmonised(losses: Tensor, norms: Tensor, counted: Tensor, bin_counts: Tensor, momentum: float) -> Tensor:
-    check_fraction("momentum", momentum)
-    if bin_counts.dim() != 1 or not len(bin_counts) or not bin_counts.is_floating_point():
+    if not 0 <= momentum < 1:
+        raise ValueError(f"momentum is {momentum} but must be from 0 to below 1")
+    if bin_counts.dim() != 1 or not len(bin_counts) or bin_counts.dtype not in (torch.float32, torch.float64):
         raise ValueError(f"bin_counts is {bin_counts.dtype} of shape {shape_text(bin_counts)}; pass torch.zeros(bins)")
     bins = len(bin_counts)
     # What is not counted goes to a spare bin. A column each keeps a GPU's atomics apart.

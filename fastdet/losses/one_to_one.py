@@ -3,7 +3,7 @@ from torch import Tensor
 from torch.nn.functional import logsigmoid, pad
 
 from fastdet.contract.assignment import Assignment
-from fastdet.contract.common import check_shape
+from fastdet.contract.common import check_shape, shape_text
 
 IOU_SHARE = 0.8  # of a match's quality; the rest is its score
 
@@ -17,6 +17,8 @@ def one_to_one_loss(
 
     It is the BCE of score · sigmoid(selection), divided by the boxes. Only `pred_selection` gets a gradient.
     """
+    if assignment.gt_index.dim() != 2:
+        raise ValueError(f"assignment has gt_index of shape {shape_text(assignment.gt_index)} but must have [B, A]")
     check_shape("log_scores", log_scores, assignment.gt_index.shape, "one for each of the assignment's anchors")
     selection, log_scores = pred_selection.reshape(log_scores.shape).float(), log_scores.detach().float()
     log_passed = logsigmoid(selection) + log_scores

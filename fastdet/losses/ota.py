@@ -7,9 +7,16 @@ from fastdet.losses.box import box_loss
 from fastdet.losses.fcos import fcos_distances, quality_loss
 from fastdet.losses.focal import focal_loss
 from fastdet.losses.positives import mean_over_ranks
-from fastdet.losses.pyramid import STRIDES, DenseLoss, Size, around, checked_truth, only, sum_over
+from fastdet.losses.pyramid import (
+    DenseLoss,
+    Size,
+    around,
+    checked_truth,
+    grid_for,
+    only,
+    sum_over,
+)
 from fastdet.ops.ota import ota_assign
-from fastdet.reference.anchors import anchor_grid
 
 
 def ota_loss(
@@ -24,8 +31,8 @@ def ota_loss(
     **ota_options: Any,
 ) -> DenseLoss:
     """Assign by `ota_assign`, and give the focal loss, GIoU weighted by IoU, and the BCE of the predicted IoU."""
-    points = anchor_grid(size, STRIDES, device=pred_reg.device)
-    truth = checked_truth(pred_reg, pred_cls, pred_iou, points, gt_boxes, gt_labels)
+    points = grid_for(pred_reg, size)
+    truth = checked_truth(pred_reg, pred_cls, points, gt_boxes, gt_labels, pred_iou=pred_iou)
     matched = ota_assign(
         around(points, fcos_distances(pred_reg.detach(), points)), pred_cls, points, *truth, **ota_options
     )

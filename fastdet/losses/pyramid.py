@@ -10,6 +10,7 @@ from torch.nn.functional import pad
 from fastdet.contract.assignment import PerImage, check_predicted, pad_ground_truth
 from fastdet.contract.common import shape_text
 from fastdet.ops.iou import box_iou
+from fastdet.reference.anchors import anchor_grid
 from fastdet.reference.assignment import check_labels
 from fastdet.reference.candidates import targets
 
@@ -46,19 +47,28 @@ class Truth(NamedTuple):
         return self.labels.gather(1, gt_index.clamp(min=0)).where(gt_index >= 0, -1)
 
 
-def checked_truth(
-    pred_reg: Tensor,
-    pred_cls: Tensor,
-    pred_extra: Tensor | None,
-    anchors: Tensor,
-    gt_boxes: PerImage,
-    gt_labels: PerImage,
-) -> Truth:
-    if pred_reg.dim() != 3 or pred_reg.shape[1] != anchors.shape[0]:
+def check_regression(pred_reg: Tensor, anchors: Tensor) -> None:
+    if pred_reg.shape[-2:] != (anchors.shape[0], 4):
         expected = f"[B, {anchors.shape[0]}, 4] for images of this size"
         raise ValueError(f"pred_reg has shape {shape_text(pred_reg)} but must be {expected}")
+
+
+def grid_for(pred_reg: Tensor, size: Size, offset: float = 0.5) -> Tensor:  # [A, 3]
+    check_regression(pred_reg, points := anchor_grid(size, STRIDES, offset, pred_reg.device))
+    return points
+
+
+def checked_truth(
+    pred_reg: Tensor, pred_cls: Tensor, anchors: Tensor, gt_boxes: PerImage, gt_labels: PerImage, **per_anchor: Tensor
+) -> Truth:
+    if pred_reg.dim() != 3 or not pred_reg.shape[0]:
+        raise ValueError(f"pred_reg has shape {shape_text(pred_reg)} but must be [B, A, 4], with at least one image")
+    for name, logits in per_anchor.items():
+        if logits is None or logits.shape not in (pred_reg.shape[:2], (*pred_reg.shape[:2], 1)):
+            found = "is None" if logits is None else f"has shape {shape_text(logits)}"
+            raise ValueError(f"{name} {found} but must be {list(pred_reg.shape[:2])}: one logit for each anchor")
     boxes, labels, _ = pad_ground_truth(gt_boxes, gt_labels, pred_boxes=pred_reg)
-    check_predicted(pred_reg, pred_cls, pred_extra, anchors, boxes, labels, None, "xyxy")
+    check_predicted(pred_reg, pred_cls, None, anchors, boxes, labels, None, "xyxy")
     check_labels(labels, pred_cls, waits=False)
     boxes = targets(boxes.detach().float().where(labels[..., None] >= 0, torch.nan), None, "xyxy")[0]
     labels = labels.long().where(~boxes[..., 0].isnan(), -1)

@@ -5,7 +5,7 @@ from fastdet.contract.assignment import PerImage
 from fastdet.contract.max_iou import IouAssignment
 from fastdet.losses.deltas import decode_deltas, encode_deltas
 from fastdet.losses.focal import focal_loss
-from fastdet.losses.pyramid import STRIDES, DenseLoss, Size, checked_truth, only, sum_over
+from fastdet.losses.pyramid import STRIDES, DenseLoss, Size, check_regression, checked_truth, only, sum_over
 from fastdet.ops.max_iou import max_iou_assign
 from fastdet.reference.anchors import anchor_grid
 
@@ -26,16 +26,21 @@ def retinanet_anchors(size: Size, device: torch.device | str | None = None) -> T
     )
 
 
+def _anchors_for(pred_reg: Tensor, size: Size) -> Tensor:
+    check_regression(pred_reg, anchors := retinanet_anchors(size, pred_reg.device))
+    return anchors
+
+
 def decode_retinanet(pred_reg: Tensor, size: Size) -> Tensor:
-    return decode_deltas(pred_reg, retinanet_anchors(size, pred_reg.device))
+    return decode_deltas(pred_reg, _anchors_for(pred_reg, size))
 
 
 def match_anchors(
     pred_reg: Tensor, pred_cls: Tensor, size: Size, gt_boxes: PerImage, gt_labels: PerImage
 ) -> tuple[IouAssignment, Tensor]:
     """Assign by IoU, and give the error of the regression, [B, A, 4], which means nothing off the positives."""
-    anchors = retinanet_anchors(size, pred_reg.device)
-    truth = checked_truth(pred_reg, pred_cls, None, anchors, gt_boxes, gt_labels)
+    anchors = _anchors_for(pred_reg, size)
+    truth = checked_truth(pred_reg, pred_cls, anchors, gt_boxes, gt_labels)
     matched = max_iou_assign(anchors, *truth)
     return matched, only(matched.foreground, pred_reg) - encode_deltas(truth.boxes_at(matched.gt_index), anchors)
 

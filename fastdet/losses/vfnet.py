@@ -6,21 +6,20 @@ from fastdet.losses.atss import assign_squares
 from fastdet.losses.focal import varifocal_loss
 from fastdet.losses.positives import mean_over_ranks
 from fastdet.losses.pyramid import (
-    STRIDES,
     DenseLoss,
     Size,
     around,
     checked_truth,
     distances_to,
+    grid_for,
     only,
     overlap,
     sum_over,
 )
-from fastdet.reference.anchors import anchor_grid
 
 
 def decode_vfnet(distances: Tensor, size: Size) -> Tensor:
-    return around(anchor_grid(size, STRIDES, offset=0, device=distances.device), distances.float())
+    return around(grid_for(distances, size, offset=0), distances.float())
 
 
 def vfnet_loss(
@@ -35,8 +34,8 @@ def vfnet_loss(
 ) -> DenseLoss:
     """Assign by ATSS. A positive's class learns its refined box's IoU, and each GIoU loss is weighted by its own."""
     check_shape("first", first, refined.shape, "one box for each of refined")
-    points = anchor_grid(size, STRIDES, offset=0, device=refined.device)
-    matched = assign_squares(points, size, checked_truth(refined, pred_cls, None, points, gt_boxes, gt_labels))
+    points = grid_for(refined, size, offset=0)
+    matched = assign_squares(points, size, checked_truth(refined, pred_cls, points, gt_boxes, gt_labels))
     positive, target = matched.foreground, distances_to(points, matched.boxes)
 
     def iou_and_loss(distances: Tensor) -> tuple[Tensor, Tensor]:

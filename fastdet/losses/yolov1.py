@@ -75,6 +75,6 @@ def yolov1_loss(
 
 
 def _squared_error(pred_reg: Tensor, boxes: Tensor, anchors: Tensor, positive: Tensor) -> Tensor:
-    reg, (low, high), stride = pred_reg.where(positive[..., None], 0).float(), boxes.split(2, -1), anchors[:, 2:]
+    reg, (low, high), stride = pred_reg.where(positive[..., None], 0).float(), boxes.chunk(2, -1), anchors[:, 2:]
     shift = reg[..., :2].sigmoid() - 0.5 - ((low + high) / 2 - anchors[:, :2]) / stride
     return (shift.square() + (reg[..., 2:] - ((high - low) / stride).log()).square()).sum(-1)

@@ -44,7 +44,7 @@ _YOLOV1 = {
 _PYRAMID = {
     **{"epochs": 12, "batch": 16, "schedule": "step", "final_lr": 0.01, "ema": 0.0, "freeze": 2, "clip": 35.0},
     **{"mosaic": 0.0, "mixup": 0.0, "hsv": 0.0, "multi_scale": (1.0, 1.0)},
-    **{"sgd_lr_per_image": 0.01 / 16, "sgd_decay": 1e-4, "adamw_lr": 2e-4},
+    **{"sgd_lr_per_image": 0.01 / 16, "sgd_decay": 1e-4, "adamw_lr": 2e-4, "part": 4},
 }
 
 
@@ -93,6 +93,10 @@ def entry_of(name: str) -> Entry:
     return CATALOGUE[name]
 
 
+def is_on_a_pyramid(name: str) -> bool:
+    return "backbone" in entry_of(name).options
+
+
 def build(
     name: str, num_classes: int | None = None, *, class_names: Sequence[str] | None = None, **options: Any
 ) -> Detector:
@@ -112,7 +116,7 @@ def build(
     names = tuple(map(str, range(num_classes) if class_names is None else class_names))
     if len(names) != num_classes:
         raise ValueError(f"there are {len(names)} class names for {num_classes} classes")
-    options = ({"backbone": "resnet50"} if "backbone" in entry.options else {}) | options
+    options = ({"backbone": "resnet50"} if is_on_a_pyramid(name) else {}) | options
     detector = entry.make(num_classes, **options)
     options.pop("pretrained", None)  # a file brings its own weights
     detector.description = Description(

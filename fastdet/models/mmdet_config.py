@@ -37,6 +37,8 @@ def _value(node: ast.expr) -> Any:
             return {keyword.arg: _value(keyword.value) for keyword in keywords}
         case ast.List(items) | ast.Tuple(items):
             return [_value(item) for item in items]
+        case ast.Constant(str(text)):
+            return text.removeprefix("mmdet.")  # a type may name its registry
     with contextlib.suppress(ValueError, TypeError):
         return ast.literal_eval(node)
     return ast.unparse(node)

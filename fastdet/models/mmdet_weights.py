@@ -17,19 +17,14 @@ _MODELS = {
 }
 
 
-def _anchors(base_scale: int, scales: int, ratios: list[float], units: list[float]) -> dict[str, Any]:
-    anchors = {"octave_base_scale": base_scale, "scales_per_octave": scales}
-    coder = {"target_means": [0, 0, 0, 0], "target_stds": units}
+def _anchors(base_scale: int, scales: int, ratios: list[float], coder: str, units: list[float]) -> dict[str, Any]:
+    sizes = {"octave_base_scale": base_scale, "scales_per_octave": scales}
+    layout = {"strides": [*STRIDES], "ratios": ratios, "scales": None, "base_sizes": None, "centers": None}
+    offsets = {"target_means": [0, 0, 0, 0], "target_stds": units}
     return {
-        "anchor_generator": {
-            "type": "AnchorGenerator",
-            "strides": [*STRIDES],
-            "ratios": ratios,
-            "center_offset": 0,
-            **anchors,
-        },
-        "bbox_coder": coder | {"normalizer": 4},
-        **{"anchor_strides": [*STRIDES], "anchor_ratios": ratios, **anchors, **coder},  # as the oldest configs have it
+        "anchor_generator": {"type": "AnchorGenerator", "center_offset": 0, "scale_major": True, **sizes, **layout},
+        "bbox_coder": {"type": coder, "normalizer": 4, "add_ctr_clamp": False, "clip_border": True, **offsets},
+        **{f"anchor_{key}": value for key, value in layout.items()} | sizes | offsets,  # as the oldest configs have it
     }
 
 
@@ -40,12 +35,13 @@ _NECK = {"type": "FPN", "out_channels": 256, "start_level": 1, "num_outs": 5, "n
 _NECK |= {"upsample_cfg": {"mode": "nearest"}}
 _HEAD = {"strides": [*STRIDES], "feat_channels": 256, "stacked_convs": 4, "dcn_on_last_conv": False, "conv_cfg": None}
 _HEAD |= {"norm_cfg": {"type": "GN", "num_groups": 32}, "loss_cls": {"use_sigmoid": True}}
+_HEAD |= {"bbox_coder": {"type": "DistancePointBBoxCoder", "clip_border": True}, "cls_predictor_cfg": None}
 _OWN_HEADS = {
-    "retinanet": _anchors(4, 3, [0.5, 1, 2], [1, 1, 1, 1]) | {"norm_cfg": None},
-    "fsaf-free": _anchors(1, 1, [1], [1, 1, 1, 1]) | {"norm_cfg": None},
+    "retinanet": _anchors(4, 3, [0.5, 1, 2], "DeltaXYWHBBoxCoder", [1, 1, 1, 1]) | {"norm_cfg": None},
+    "fsaf-free": _anchors(1, 1, [1], "TBLRBBoxCoder", [1, 1, 1, 1]) | {"norm_cfg": None},
     "foveabox": {"with_deform": False, "base_edge_list": [16, 32, 64, 128, 256], "norm_cfg": None},
     "fcos": {},
-    "atss": _anchors(8, 1, [1], [0.1, 0.1, 0.2, 0.2]),
+    "atss": _anchors(8, 1, [1], "DeltaXYWHBBoxCoder", [0.1, 0.1, 0.2, 0.2]),
     "vfnet": {
         "stacked_convs": 3,
         "use_atss": True,

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import conv2d, pad
 
+from fastdet.ops.library import under_forward_mode
+
 TILE, PATCH = 4, 6  # the sides of a tile of outputs, and of the inputs that it needs
 LEAST_INPUTS, LEAST_OUTPUTS, LEAST_TILES = 128, 64, 32  # under these, the transforms cost more than they save
 
@@ -29,10 +31,12 @@ _OF_INPUT, _OF_WEIGHT, _TO_OUTPUT = _transforms()  # [36, 36], [36, 9], [16, 36]
 def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, stride: tuple[int, ...] = (1, 1)) -> Tensor:
     """conv2d, padded by half the kernel."""
     if (
-        not torch.compiler.is_compiling()
+        not (torch.compiler.is_compiling() or torch._C._is_tracing() or under_forward_mode())
         and x.is_cpu
         and x.dtype is torch.float32
         and not torch.is_autocast_enabled("cpu")
+        # The transforms would magnify bfloat16's rounding.
+        and torch.backends.mkldnn.matmul.fp32_precision != "bf16"  # type: ignore[attr-defined]
         and (*weight.shape[2:], *stride) == (3, 3, 1, 1)
         and weight.shape[1] >= LEAST_INPUTS
         and weight.shape[0] >= LEAST_OUTPUTS
@@ -55,11 +59,10 @@ class _Winograd(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(x, weight)
-        y = _tiled_convolution(x, weight)
+        y = _tiled_convolution(x, weight).detach()  # an activation could not change a view in place
         return y if bias is None else y.add_(bias[:, None, None])
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         (x, weight), (of_x, of_weight, of_bias) = ctx.saved_tensors, ctx.needs_input_grad
         return (
@@ -81,12 +84,13 @@ def _tiled_convolution(x: Tensor, weight: Tensor) -> Tensor:
     kernels = (_OF_WEIGHT @ weight.permute(2, 3, 0, 1).reshape(9, -1)).view(-1, outputs, inputs)
     products = _transformed(x, _OF_INPUT, PATCH) @ kernels.mT
     rows, columns = -(-height // TILE), -(-width // TILE)
-    tiles = (_TO_OUTPUT @ products.flatten(1)).view(TILE, TILE, images, rows, columns, outputs)
+    tiles = (_TO_OUTPUT @ products.reshape(PATCH**2, -1)).view(TILE, TILE, images, rows, columns, outputs)
     whole = tiles.permute(2, 3, 0, 4, 1, 5).reshape(images, rows * TILE, columns * TILE, outputs)
-    # Not a view, which an activation could not change in place.
-    return whole[:, :height, :width].permute(0, 3, 1, 2).contiguous(memory_format=torch.channels_last).detach()
+    return (
+        whole.narrow(1, 0, height).narrow(2, 0, width).permute(0, 3, 1, 2).contiguous(memory_format=torch.channels_last)
+    )
 
 
 def _weight_gradient(x: Tensor, upstream: Tensor) -> Tensor:
     kernels = _transformed(upstream, _TO_OUTPUT.T, TILE).mT @ _transformed(x, _OF_INPUT, PATCH)
-    return (_OF_WEIGHT.T @ kernels.flatten(1)).view(3, 3, *kernels.shape[1:]).permute(2, 3, 0, 1)
+    return (_OF_WEIGHT.T @ kernels.reshape(PATCH**2, -1)).view(3, 3, *kernels.shape[1:]).permute(2, 3, 0, 1)

@@ -45,7 +45,8 @@ def _with_shortcut(op: Any, run: Callable[..., Any], differentiable: bool) -> Ca
         if torch.compiler.is_compiling() or _is_watched() or not (flags := tensor_flags.get((*map(type, arguments),))):
             return op(*arguments)
         for tensor in itertools.compress(arguments, flags):
-            if tensor.is_meta or tensor.is_neg() or (differentiable and tensor.requires_grad):
+            is_plain = torch._C._has_storage(tensor) and not (tensor.is_meta or tensor.is_neg())
+            if not is_plain or (differentiable and tensor.requires_grad):
                 return op(*arguments)
         return run(*arguments)
 

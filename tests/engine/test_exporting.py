@@ -98,3 +98,7 @@ def test_converting_keeps_the_weights_and_takes_new_settings(tmp_path, nano):
     assert nano.description.preprocessing.size == (416, 416)
     with pytest.raises(FileExistsError, match="--overwrite"):
         engine.export(nano, out=tmp_path / "a.safetensors")
+
+
+def test_scores_near_zero_do_not_fail_the_check(tmp_path, nano):
+    assert engine.export(nano, out=tmp_path / "a.onnx", size=96, score=0.0).exists()

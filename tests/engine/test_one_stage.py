@@ -10,11 +10,11 @@ import yaml
 
 from fastdet import cli, engine, losses, models
 from fastdet.engine.recipe import choose_recipe
-from fastdet.models.catalogue import adapt, entry_of
+from fastdet.models.catalogue import adapt, entry_of, is_on_a_pyramid
 from tests.engine.test_training import assert_same_outcome, outcome
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
-FAMILY = [name for name in models.NAMES if "backbone" in entry_of(name).options]
+FAMILY = [name for name in models.NAMES if is_on_a_pyramid(name)]
 QUICK = {"backbone": "resnet18", "epochs": 1, "batch": 2, "size": [64, 80], "device": "cpu"}
 
 
@@ -61,6 +61,20 @@ def test_ghms_momentum_survives_a_resume(tmp_path, data, monkeypatch):
     run = engine.train(out=tmp_path / "broken", resume=True, device="cpu")
     assert_same_outcome(tmp_path / "whole", tmp_path / "broken")
     assert engine.load(run.last).class_counts.any()
+
+
+def test_a_yolov1_run_of_an_earlier_release_keeps_its_recipe(tmp_path, data, monkeypatch):
+    monkeypatch.setattr("fastdet.engine.epochs.Loop.run", lambda loop, history: history.append({"AP": 0, "epoch": 1}))
+    engine.train(data, model="yolov1-r18", out=tmp_path, epochs=1, size=64, device="cpu")
+    config = yaml.safe_load((path := tmp_path / "config.yaml").read_text())
+    assert (config["scale"], config["squared_weight"]) == ([0.5, 1.5], 5)
+    path.write_text(
+        yaml.safe_dump(
+            {name: config[name] for name in config.keys() - {"squared_weight", "schedule", "clip", "backbone"}}
+        )
+    )
+    engine.train(out=tmp_path, resume=True, device="cpu")
+    assert yaml.safe_load(path.read_text()) == config | {"scale": [0.25, 3.3], "squared_weight": 0}
 
 
 def lively(name):

@@ -87,6 +87,35 @@ def test_bad_inputs_are_named(name):
         run(name, [output[:, :7] for output in outputs_for(name)], boxes, torch.ones(2, 1))
 
 
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: run("atss", outputs_for("atss", 0), torch.empty(0, 1, 4), torch.empty(0, 1)), "at least one image"),
+        (lambda: losses.decode_retinanet(torch.zeros(1, CELLS, 4), SIZE), "for images of this size"),
+        (lambda: losses.fcos_loss(*outputs_for("fsaf"), None, SIZE, [], []), "pred_centerness is None"),
+        (lambda: losses.ghm_r_loss(torch.ones(1, 4), torch.ones(1).bool(), torch.zeros(9), mu=0), "mu is 0"),
+        (
+            lambda: losses.ghm_r_loss(torch.ones(1, 4), torch.ones(1).bool(), torch.zeros(9), momentum=1),
+            "momentum is 1",
+        ),
+        (
+            lambda: losses.ghm_r_loss(torch.ones(1, 4), torch.ones(1).bool(), torch.zeros(9).half()),
+            "bin_counts is torch.float16",
+        ),
+    ],
+)
+def test_other_bad_inputs_are_named(call, message):
+    with pytest.raises(ValueError, match=message):
+        call()
+
+
+def test_ghm_ignores_what_is_not_counted():
+    loss = losses.ghm_c_loss(
+        torch.tensor([[0.0], [torch.nan]]), torch.zeros(2), torch.tensor([True, False]), torch.zeros(3), momentum=0
+    )
+    assert loss == pytest.approx(0.693147)
+
+
 @pytest.mark.parametrize("count", [254, 255, 256])  # where the priorities outgrow a byte
 def test_the_smallest_of_many_boxes_wins(count):
     half = 12 + torch.randperm(count)[:, None] / 20

@@ -66,7 +66,7 @@ def state_and_meta(config):
         ("retinanet/retinanet_x101-32x4d_fpn_1x_coco", "its backbone.type is 'ResNeXt', not 'ResNet'"),
         ("vfnet/vfnet_r50-mdconv-c3-c5_fpn_ms-2x_coco", "its backbone.dcn is .*DCNv2"),
         ("foveabox/fovea_r50_fpn_gn-head-align_4xb4-2x_coco", "its bbox_head.norm_cfg is .*GN"),
-        ("legacy_1.x/retinanet_r50_fpn_1x_coco_v1", "its bbox_head.anchor_generator.type is 'LegacyAnchorGenerator'"),
+        ("legacy_1.x/retinanet_r50_fpn_1x_coco_v1", "its bbox_head.bbox_coder.type is 'LegacyDelta"),
         ("nas_fpn/retinanet_r50_nasfpn_crop640-50e_coco", "RetinaNet with RetinaSepBNHead, which fastdet lacks"),
         ("gfl/gfl_r50_fpn_1x_coco", "MMDetection's GFL with GFLHead, which fastdet lacks"),
         ("faster_rcnn/faster-rcnn_r50_fpn_1x_coco", "MMDetection's FasterRCNN, which fastdet lacks"),
@@ -77,6 +77,23 @@ def test_a_variant_that_we_lack_is_named(require, tmp_path, config, message):
     torch.save(state_and_meta(config), tmp_path / "a.pth")
     with pytest.raises(ValueError, match=message):
         engine.load(tmp_path / "a.pth")
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("anchor_generator.scales", [2, 4, 8]),
+        ("anchor_generator.base_sizes", [4, 8, 16, 32, 64]),
+        ("bbox_coder.type", "LegacyDeltaXYWHBBoxCoder"),
+    ],
+)
+def test_anchors_of_a_users_own_are_refused(require, key, value):
+    peer(require, "mmdet")
+    (config := config_of("retinanet")).merge_from_dict(
+        {f"model.bbox_head.{key}": value, "model.bbox_head.type": "mmdet.RetinaHead"}
+    )
+    with pytest.raises(ValueError, match=f"its bbox_head.{key} is"):
+        mmdet_weights.convert({}, {"cfg": config.pretty_text})
 
 
 OLDER_CONFIG = """

@@ -1,7 +1,9 @@
+import io
+
 import pytest
 import torch
 
-from fastdet.models.winograd import convolve
+from fastdet.models.winograd import Conv3x3, convolve
 
 
 @pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
@@ -14,3 +16,23 @@ def test_it_equals_a_convolution_in_float64(shape, memory_format):
     upstream = torch.randn_like(y)
     found, exact = ((own, *torch.autograd.grad(own.mul_(2), inputs, upstream.to(own.dtype))) for own in (y, expected))
     assert max((a - b).abs().max() / b.std() for a, b in zip(found, exact, strict=True)) < 2e-5
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_it_does_all_that_a_convolution_does():
+    conv, x = Conv3x3(128, 64), torch.randn(1, 128, 24, 24, requires_grad=True)
+    torch.jit.save(torch.jit.trace(conv, x), io.BytesIO())
+
+    def derivatives(layer):
+        (first,) = torch.autograd.grad(layer(x).square().sum(), x, create_graph=True)
+        batched = torch.autograd.grad(layer(x), (x, conv.weight), torch.ones(2, 1, 64, 24, 24), is_grads_batched=True)
+        return (
+            torch.func.grad(lambda x: layer(x).square().sum())(x),
+            *batched,
+            *torch.autograd.grad(first.square().sum(), conv.weight),
+        )
+
+    pairs = zip(
+        derivatives(conv), derivatives(lambda x: torch.conv2d(x, conv.weight, conv.bias, padding=1)), strict=True
+    )
+    assert max((own - expected).norm() / expected.norm() for own, expected in pairs) < 1e-5

@@ -100,6 +100,14 @@ def test_lazily_negated_views_are_read_by_value(name):
     assert_identical(call.run(*(torch._neg_view(-tensor) for tensor in call.tensors)), call.run())
 
 
+def test_batched_gradients():
+    boxes, labels = random_boxes(3), torch.tensor([0, -1, 3])
+    for run in (lambda x: fastdet.box_iou(x + 1, boxes)), (lambda x: fastdet.losses.focal_loss(x / 50, labels)):
+        torch.testing.assert_close(
+            *(torch.autograd.functional.jacobian(run, boxes, vectorize=way) for way in (True, False))
+        )
+
+
 def under_a_dispatch_mode(run, tensors):
     return make_fx(run)(*tensors).code
 
