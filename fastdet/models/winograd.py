@@ -87,7 +87,7 @@ def _tiled_convolution(x: Tensor, weight: Tensor) -> Tensor:
     tiles = (_TO_OUTPUT @ products.reshape(PATCH**2, -1)).view(TILE, TILE, images, rows, columns, outputs)
     whole = tiles.permute(2, 3, 0, 4, 1, 5).reshape(images, rows * TILE, columns * TILE, outputs)
     return (
-        whole.narrow(1, 0, height).narrow(2, 0, width).permute(0, 3, 1, 2).contiguous(memory_format=torch.channels_last)
+        whole.narrow(1, 0, height).narrow(2, 0, width).contiguous().permute(0, 3, 1, 2)
     )
 
 
