@@ -2,7 +2,6 @@
 #pragma once
 
 #include "core/assigner.h"
-#include "core/logit.h"
 
 namespace fastdet {
 
@@ -10,14 +9,30 @@ template <class T> struct Term {
   T loss, slope;
 };
 
-// Against a target of 0. Under -25 a logit costs nothing, and its products would be slow denormals.
+// A logit's sigmoid p, and the logs that the losses need. Past 25 either way p counts as settled, or products of it
+// would be slow denormals.
+template <class T> struct Confidence {
+  T p, log_p, softplus;  // the last is -log(1 - p)
+
+  FASTDET_INLINE explicit Confidence(T x) {
+    const T size = at_most(abs(x), T(25)), small = exp_below_zero(-size), tail = log1p_of_fraction(small);
+    const auto is_likely = x > T(0);
+    p = quick_divide(select(is_likely, T(1), small), T(1) + small);
+    log_p = -select(is_likely, tail, size + tail), softplus = select(is_likely, x + tail, tail);
+  }
+
+  FASTDET_INLINE T power(float gamma) const {
+    if (gamma == 2) return p * p;
+    if (gamma == 1.5f) return p * quick_sqrt(p);
+    return exp_below_zero(at_least(T(gamma) * log_p, T(-50)));
+  }
+};
+
+// Against a target of 0.
 template <class T> FASTDET_INLINE Term<T> focal_term(T x, float weight, float gamma) {
-  x = at_least(x, T(-25));
-  const Logit<T> logit(x);
-  const T p = logit.sigmoid;
-  const T focus =
-      T(weight) * (gamma == 2 ? p * p : exp(T(gamma) * (at_most(x, T(25)) - at_most(logit.softplus, T(25)))));
-  return {focus * logit.softplus, focus * (p + T(gamma) * (T(1) - p) * logit.softplus)};
+  const Confidence<T> c(x);
+  const T focus = T(weight) * c.power(gamma);
+  return {focus * c.softplus, focus * (c.p + T(gamma) * (T(1) - c.p) * c.softplus)};
 }
 
 template <class T> FASTDET_INLINE Term<T> miss_term(const Focal& op, T x) {
@@ -33,8 +48,8 @@ FASTDET_INLINE Term<float> hit_term(const Focal& op, int64_t image, int64_t anch
   }
   const float quality = element<float>(op.quality, 0, image, anchor);
   if (quality <= 0) return miss_term(op, x);
-  const Logit<float> logit(x);
-  return {quality * (logit.softplus - quality * x), quality * (logit.sigmoid - quality)};
+  const Confidence<float> c(x);
+  return {quality * (c.softplus - quality * x), quality * (c.p - quality)};
 }
 
 // The arguments of a printf.

@@ -29,6 +29,7 @@ template <class T> FASTDET_INLINE T select(bool take_a, T a, T b) { return take_
 
 FASTDET_INLINE bool any(bool lane) { return lane; }
 FASTDET_INLINE float abs(float x) { return ::fabsf(x); }
+FASTDET_INLINE float fma(float a, float b, float c) { return ::fmaf(a, b, c); }
 FASTDET_INLINE float sqrt(float x) { return ::sqrtf(x); }
 FASTDET_INLINE float exp(float x) { return ::expf(x); }
 FASTDET_INLINE double exp(double x) { return ::exp(x); }
@@ -79,6 +80,22 @@ FASTDET_INLINE float bits_as_number(float x) { return float(bit_cast<int32_t>(x)
 template <class T> FASTDET_INLINE T least_log_loss(T x) {
   constexpr float kLog2 = 0.6931472f;
   return T((127 - 0.087f) * kLog2) - bits_as_number(x) * T(0x1p-23f * kLog2);
+}
+
+// Lowest power first.
+template <class T, class... Higher> FASTDET_INLINE T polynomial(T x, float lowest, Higher... higher) {
+  if constexpr (sizeof...(higher) == 0) {
+    return T(lowest);
+  } else {
+    return fma(polynomial(x, higher...), x, T(lowest));
+  }
+}
+
+// These two serve a narrow range, to about 2e-7, and so skip the special cases on which exp and log spend most.
+FASTDET_INLINE float exp_below_zero(float x) { return quick_exp(x); }  // from -80; cpu/simd.h has that of a batch
+template <class T> FASTDET_INLINE T log1p_of_fraction(T x) {
+  return x * polynomial(x, 0.99999994f, -0.499994457f, 0.333181202f, -0.248353988f, 0.190768808f, -0.136022478f,
+                        0.0775160864f, -0.0290740654f, 0.0051261019f);
 }
 
 template <class T> FASTDET_INLINE T softplus(T x) { return at_least(x, T(0)) + log(T(1) + exp(-abs(x))); }

@@ -3,12 +3,24 @@
 #pragma once
 
 #include "core/assigner.h"
-#include "core/logit.h"
 
 namespace fastdet {
 
 // With it, an anchor's reach is its stride.
 constexpr float kOneStride = 1;
+
+template <class T> struct Logit {
+  T softplus, sigmoid;
+
+  FASTDET_INLINE explicit Logit(T x) {
+    const T small = exp(-abs(x));
+    softplus = at_least(x, T(0)) + log(T(1) + small);
+    sigmoid = select(x > T(0), T(1), small) / (T(1) + small);
+  }
+
+  // The quality focal loss against a target of 0. A logit of -inf costs nothing, so it pads a row.
+  FASTDET_INLINE T miss() const { return softplus * (sigmoid * sigmoid); }
+};
 
 template <class T> struct MissSum {
   T sum;

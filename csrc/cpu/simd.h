@@ -13,6 +13,14 @@ template <class Arch> FASTDET_INLINE batch<float, Arch> bits_as_number(const bat
   return to_float(bitwise_cast<int32_t>(x));
 }
 
+template <class Arch> FASTDET_INLINE batch<float, Arch> exp_below_zero(const batch<float, Arch>& x) {
+  // Adding this rounds to a whole number, which then lies in the lowest bits, biased as an exponent is.
+  const batch<float, Arch> power = x * 1.44269504f, rounder(0x1.8p23f + 127), whole = power + rounder;
+  return bitwise_cast<float>(bitwise_cast<uint32_t>(whole) << 23) *
+         fastdet::polynomial(power - (whole - rounder), 1.00000012f, 0.693147182f, 0.240221068f, 0.0555035695f,
+                             0.00967603177f, 0.00133908633f);
+}
+
 #ifdef __aarch64__
 // xsimd only refines an estimate of these, as 32-bit Arm must, so results would differ from x86's in the last bit.
 namespace kernel {

@@ -12,6 +12,7 @@ from fastdet.losses.pyramid import (
     Size,
     Truth,
     around,
+    both,
     cell_numbers,
     centerness,
     checked_truth,
@@ -91,6 +92,6 @@ def _assign(truth: Truth, size: Size, radius: float) -> Tensor:
 
         x, y = cell_numbers(rows, columns, sides.device)
         (fits_x, reaches_x), (fits_y, reaches_y) = along(x, sides[0], sides[2]), along(y, sides[1], sides[3])
-        return reaches_x & fits_y | fits_x & reaches_y
+        return both(reaches_x, fits_y) | both(fits_x, reaches_y)
 
     return smallest_box(truth, size, eligible)

@@ -9,6 +9,7 @@ from fastdet.losses.pyramid import (
     DenseLoss,
     Size,
     around,
+    both,
     cell_numbers,
     checked_truth,
     distances_to,
@@ -57,4 +58,4 @@ def _in_fovea(stride: int, rows: int, columns: int, sides: Tensor) -> Tensor:
 
     (x, y), (least, most) = cell_numbers(rows, columns, sides.device), SCALES[stride]
     scale = ((sides[2] - sides[0]) * (sides[3] - sides[1])).sqrt()
-    return ((scale >= least) & (scale <= most) & along(x, sides[0], sides[2])) & along(y, sides[1], sides[3])
+    return both((scale >= least) & (scale <= most) & along(x, sides[0], sides[2]), along(y, sides[1], sides[3]))

@@ -9,6 +9,7 @@ from fastdet.losses.pyramid import (
     Size,
     Truth,
     around,
+    both,
     cell_numbers,
     checked_truth,
     distances_to,
@@ -47,10 +48,10 @@ def fsaf_loss(
     """
     points = grid_for(pred_reg, size, offset=0)
     truth = checked_truth(pred_reg, pred_cls, points, gt_boxes, gt_labels)
-    gt_index, touched = _cores(truth, size, pred_cls.shape[-1])
+    gt_index, touching = _cores(truth, size, pred_cls.shape[-1])
     labels, candidate = truth.labels_at(gt_index), gt_index >= 0
 
-    misses = focal_loss(pred_cls.masked_fill(touched, -torch.inf), torch.full_like(labels, -1))
+    misses = focal_loss(pred_cls.add(touching, alpha=-1e6), torch.full_like(labels, -1))  # so low a logit costs nothing
     hits = focal_loss(pred_cls.gather(-1, labels.clamp(min=0)[..., None]), labels.clamp(max=0))
     predicted = _distances(only(candidate, pred_reg), points, 1e-4)
     box = log_iou_loss(predicted, distances_to(points, truth.boxes_at(gt_index)))
@@ -66,7 +67,7 @@ def fsaf_loss(
 
 
 def _cores(truth: Truth, size: Size, classes: int) -> tuple[Tensor, Tensor]:
-    """Give each cell's box, [B, A], and the classes whose cores touch it, [B, A, C]."""
+    """Give each cell's box, [B, A], and how many cores of each class touch it, [B, A, C]."""
     of_class, touching = (truth.labels[..., None] == torch.arange(classes, device=truth.labels.device)).float(), []
 
     def eligible(stride: int, rows: int, columns: int, sides: Tensor) -> Tensor:
@@ -78,12 +79,12 @@ def _cores(truth: Truth, size: Size, classes: int) -> tuple[Tensor, Tensor]:
         x, y = cell_numbers(rows, columns, sides.device)
         (share_x, inside_x), (share_y, inside_y) = along(x, sides[0], sides[2]), along(y, sides[1], sides[3])
         touching.append(touches := share_x * share_y > LEAST_COVER)
-        return touches & inside_x & inside_y
+        return both(both(touches, inside_x), inside_y)
 
     gt_index = smallest_box(truth, size, eligible)
-    cores = torch.cat([level.flatten(2) for level in touching], 2).mT.float() @ of_class
+    cores = torch.cat([level.flatten(2) for level in touching], 2).view(torch.uint8).float().mT @ of_class
     is_shared = cores.gather(-1, truth.labels_at(gt_index).clamp(min=0)[..., None]).squeeze(-1) > 1
-    return gt_index.where(~is_shared, -1), cores > 0
+    return gt_index.where(~is_shared, -1), cores.float()
 
 
 def _on_best_level(gt_index: Tensor, losses: Tensor, size: Size, boxes: int) -> Tensor:

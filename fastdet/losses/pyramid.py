@@ -90,6 +90,11 @@ def cell_numbers(rows: int, columns: int, device: torch.device) -> tuple[Tensor,
     return numbers[None, :columns], numbers[:rows, None]
 
 
+def both(first: Tensor, second: Tensor) -> Tensor:
+    """`&`, as bytes: on bools, the CPU does not vectorise it."""
+    return first.view(torch.uint8) & second.view(torch.uint8)
+
+
 def smallest_box(truth: Truth, size: Size, eligible: Callable[[int, int, int, Tensor], Tensor]) -> Tensor:  # [B, A]
     """Give each cell the smallest of its eligible boxes, or -1. Of equal ones, the first.
 

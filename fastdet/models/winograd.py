@@ -86,9 +86,7 @@ def _tiled_convolution(x: Tensor, weight: Tensor) -> Tensor:
     rows, columns = -(-height // TILE), -(-width // TILE)
     tiles = (_TO_OUTPUT @ products.reshape(PATCH**2, -1)).view(TILE, TILE, images, rows, columns, outputs)
     whole = tiles.permute(2, 3, 0, 4, 1, 5).reshape(images, rows * TILE, columns * TILE, outputs)
-    return (
-        whole.narrow(1, 0, height).narrow(2, 0, width).contiguous().permute(0, 3, 1, 2)
-    )
+    return whole.narrow(1, 0, height).narrow(2, 0, width).contiguous().permute(0, 3, 1, 2)
 
 
 def _weight_gradient(x: Tensor, upstream: Tensor) -> Tensor:

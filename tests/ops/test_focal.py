@@ -36,7 +36,7 @@ def loss_and_gradient(x, upstream, labels, quality, **options):
     st.sampled_from([(2, 37, 3), (1, 5, 80), (9, 1), (2, 3, 300), (3, 8), (2, 0, 4), (0, 4, 2), (2, 70, 17)]),
     st.sampled_from([torch.float32, torch.bfloat16, torch.float16, torch.float64]),
     LAYOUTS,
-    st.sampled_from([2.0, 1.5, 0.0]),
+    st.sampled_from([2.0, 1.5, 0.0, 0.7, 5.0]),
     st.booleans(),
 )
 def test_it_equals_the_formula(backend, seed, shape, dtype, layout, gamma, is_varifocal):
