@@ -40,7 +40,7 @@ template <int Lanes> struct Row {
   }
 };
 
-template <int Lanes> __global__ void __launch_bounds__(kThreads) sum_losses(const FocalLoss op) {
+template <int Lanes> __global__ void __launch_bounds__(kThreads, 4) sum_losses(const FocalLoss op) {
   const Row<Lanes> row{op};
   float sum = 0;
   row.for_each_term([&](int32_t, const Term<float>& term) { sum += term.loss; });
@@ -48,7 +48,7 @@ template <int Lanes> __global__ void __launch_bounds__(kThreads) sum_losses(cons
   if (row.exists && thread_index() % Lanes == 0) op.losses[row.index] = sum;
 }
 
-template <int Lanes> __global__ void __launch_bounds__(kThreads) write_gradient(const FocalLossBackward op) {
+template <int Lanes> __global__ void __launch_bounds__(kThreads, 4) write_gradient(const FocalLossBackward op) {
   const Row<Lanes> row{op};
   const float upstream = row.exists ? element<float>(op.upstream, 0, row.image, row.anchor) : 0;
   row.for_each_term([&](int32_t label, const Term<float>& term) {
