@@ -151,15 +151,8 @@ def _check_range(name: str, value: float, least: float) -> None:
 PUBLISHED: dict[str, Any] = {
     **{"epochs": 300, "batch": 64, "seed": 0, "optimizer": "sgd", "final_lr": 0.05, "ema": 0.9998, "freeze": 0},
     **{"multi_scale": (0.75, 1.25), "mosaic": 1.0, "mixup": 1.0, "scale": (0.1, 2.0), "degrees": 10.0, "shear": 2.0},
-    **{
-        "translate": 0.1,
-        "hsv": 1.0,
-        "flip": 0.5,
-        "ssd": False,
-        "schedule": "cosine",
-        "clip": 0.0,
-        "squared_weight": 0.0,
-    },
+    **{"translate": 0.1, "hsv": 1.0, "flip": 0.5, "ssd": False},
+    **{"schedule": "cosine", "clip": 0.0, "squared_weight": 0.0},
     **{"sgd_lr_per_image": 0.01 / 64, "sgd_decay": 5e-4, "adamw_lr": None},  # from these follow lr and weight_decay
     "part": 16,  # and accumulate: the most images that a device takes at a time
 }

@@ -82,7 +82,7 @@ def _cores(truth: Truth, size: Size, classes: int) -> tuple[Tensor, Tensor]:
         return both(both(touches, inside_x), inside_y)
 
     gt_index = smallest_box(truth, size, eligible)
-    cores = torch.cat([level.flatten(2) for level in touching], 2).view(torch.uint8).float().mT @ of_class
+    cores = torch.cat([level.flatten(2) for level in touching], 2).byte().float().mT @ of_class
     is_shared = cores.gather(-1, truth.labels_at(gt_index).clamp(min=0)[..., None]).squeeze(-1) > 1
     return gt_index.where(~is_shared, -1), cores.float()
 

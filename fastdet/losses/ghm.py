@@ -25,7 +25,7 @@ def ghm_c_loss(
     check_mask("counted", counted, labels.shape, labels, "one flag for each of labels")
     check_labels(labels, pred_cls, waits=False)
     is_label = labels[..., None] == torch.arange(pred_cls.shape[-1], device=labels.device)
-    against = only(counted, pred_cls) * (1 - 2 * is_label.view(torch.int8))  # the higher, the more wrong
+    against = only(counted, pred_cls) * (1 - 2 * is_label.char())  # the higher, the more wrong
     return _harmonised(softplus(against), against.detach().sigmoid(), counted, bin_counts, momentum)
 
 
@@ -52,20 +52,10 @@ def _harmonised(losses: Tensor, norms: Tensor, counted: Tensor, bin_counts: Tens
     if bin_counts.dim() != 1 or not len(bin_counts) or bin_counts.dtype not in (torch.float32, torch.float64):
         raise ValueError(f"bin_counts is {bin_counts.dtype} of shape {shape_text(bin_counts)}; pass torch.zeros(bins)")
     bins = len(bin_counts)
-    # What is not counted goes to a spare bin. A column each keeps a GPU's atomics apart.
-    index = (
-        norms.mul_(bins)
-        .nan_to_num_(0)
-        .clamp_(max=bins - 1)
-        .long()
-        .masked_fill_(~counted[..., None], bins)
-        .flatten(0, -2)
-    )
-    counts = (
-        index.new_zeros(bins + 1, index.shape[1])
-        .scatter_add_(0, index, index.new_ones(()).expand_as(index))
-        .sum(1)[:-1]
-    )
+    index = norms.mul_(bins).nan_to_num_(0).clamp_(max=bins - 1).long()
+    index = index.masked_fill_(~counted[..., None], bins).flatten(0, -2)  # a spare bin
+    by_column = index.new_zeros(bins + 1, index.shape[1])  # which keeps a GPU's atomics apart
+    counts = by_column.scatter_add_(0, index, index.new_ones(()).expand_as(index)).sum(1)[:-1]
     occupied = counts > 0
     bin_counts.copy_(bin_counts.where(~occupied, momentum * bin_counts + (1 - momentum) * counts))
     weights = torch.cat([(1 / (bin_counts * occupied.sum())).where(occupied, 0), bin_counts.new_zeros(1)]).float()

@@ -92,7 +92,7 @@ def cell_numbers(rows: int, columns: int, device: torch.device) -> tuple[Tensor,
 
 def both(first: Tensor, second: Tensor) -> Tensor:
     """`&`, as bytes: on bools, the CPU does not vectorise it."""
-    return first.view(torch.uint8) & second.view(torch.uint8)
+    return first.byte() & second.byte()
 
 
 def smallest_box(truth: Truth, size: Size, eligible: Callable[[int, int, int, Tensor], Tensor]) -> Tensor:  # [B, A]

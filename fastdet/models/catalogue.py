@@ -31,15 +31,8 @@ class Entry(NamedTuple):
 
 
 _TINY = {"scale": (0.5, 1.5), "mixup": 0.0, "multi_scale": (0.77, 1.54)}  # 320 to 640 pixels
-_YOLOV1 = {
-    "ssd": True,
-    "mosaic": 0.0,
-    "mixup": 0.0,
-    "multi_scale": (0.5, 1.5),
-    "epochs": 150,
-    "freeze": 2,
-    "scale": (0.25, 3.3),
-}
+_YOLOV1 = {"ssd": True, "mosaic": 0.0, "mixup": 0.0, "scale": (0.25, 3.3), "multi_scale": (0.5, 1.5)}
+_YOLOV1 |= {"epochs": 150, "freeze": 2}
 # The "1x" schedule that all these papers use.
 _PYRAMID = {
     **{"epochs": 12, "batch": 16, "schedule": "step", "final_lr": 0.01, "ema": 0.0, "freeze": 2, "clip": 35.0},

@@ -13,7 +13,7 @@ LEAST_INPUTS, LEAST_OUTPUTS, LEAST_TILES = 128, 64, 32  # under these, the trans
 
 
 def _transforms() -> tuple[Tensor, ...]:
-    """Toom-Cook: evaluate at five points and infinity, multiply, and interpolate. These points round the least."""
+    """Toom-Cook: evaluate at five points and infinity, multiply, and interpolate. Points near 1 keep rounding small."""
     points = torch.tensor([0, 0.625, -0.625, 1.5, -1.5], dtype=torch.float64, device="cpu")
 
     def evaluation(terms: int) -> Tensor:

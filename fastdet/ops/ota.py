@@ -49,14 +49,9 @@ def ota_assign(
     if len(anchors):
         logits, iou = logits.where(allowed, 0), iou.where(allowed, 0)
         k = iou.topk(min(topk, len(anchors))).values.sum(-1, dtype=widest_dtype(iou.device)).floor().clamp(min=1)
-        cost = (
-            ALPHA * miss(-logits, GAMMA)
-            - (1 - ALPHA) * miss(logits, GAMMA)
-            - iou_weight * iou.clamp(min=LEAST_IOU).log()
-        )
-        gt_index = _transport((cost / -epsilon).where(allowed, -torch.inf), k * allowed.any(-1), iterations).to(
-            iou.device
-        )
+        class_cost = ALPHA * miss(-logits, GAMMA) - (1 - ALPHA) * miss(logits, GAMMA)  # over the background's
+        cost = (class_cost - iou_weight * iou.clamp(min=LEAST_IOU).log()).where(allowed, torch.inf)
+        gt_index = _transport(cost / -epsilon, k * allowed.any(-1), iterations).to(iou.device)
 
     foreground, row = gt_index >= 0, gt_index % labels.shape[-1]
     listed = (~foreground).byte().argsort(stable=True)[..., : len(anchors) * tensors[4].shape[-1]]
