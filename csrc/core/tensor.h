@@ -81,7 +81,7 @@ template <class Real, int N>
 FASTDET_INLINE void read_run(const Tensor& t, int64_t offset, int64_t stride, Real (&values)[N], int count = N) {
   const char* first = static_cast<const char*>(t.data) + offset * bytes_of(t.dtype);
   const int64_t step = stride * bytes_of(t.dtype);
-  with_data(t, [&](auto* type) {
+  with_data(t, [&](auto* type) __attribute__((always_inline)) {
     std::decay_t<decltype(*type)> stored[N] = {};  // converting each at once would make the next load wait
     for (int i = 0; i < N; ++i) {
       if (i < count) stored[i] = *reinterpret_cast<decltype(type)>(first + i * step);

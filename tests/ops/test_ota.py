@@ -27,6 +27,7 @@ def as_in_the_paper(pred_boxes, pred_cls, anchors, gt_boxes, gt_labels):
     return winner.where(winner < boxes, -1), k
 
 
+@pytest.mark.slow
 def test_it_is_the_papers_on_real_outputs(real_scene):
     for image in 0, 5:
         boxes, cls, obj, gt_boxes, gt_labels = (field[image] for field in (*real_scene[:3], *real_scene[4:]))
