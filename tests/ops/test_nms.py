@@ -49,7 +49,9 @@ def test_batched_nms_is_nms_within_each_class(backend, inputs, threshold, values
 
 
 @pytest.mark.parametrize("count", [1025, 2600])  # past one chunk on the GPU, and past two
-@pytest.mark.parametrize("make", box_sets.ALL)
+@pytest.mark.parametrize(
+    "make", [make if make is box_sets.chain else pytest.param(make, marks=pytest.mark.slow) for make in box_sets.ALL]
+)
 def test_large_inputs(backend, make, count):
     boxes = make(count)
     scores = torch.linspace(0, 1, count) if make is box_sets.chain else (torch.rand(count) * 1000).round()

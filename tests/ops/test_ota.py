@@ -40,6 +40,7 @@ def test_it_is_the_papers_on_real_outputs(real_scene):
             assert_identical(module.ota_assign(*arguments).gt_index, expected)
 
 
+@pytest.mark.slow
 @settings(max_examples=25)
 @given(
     SEEDS, st.sampled_from([(2, 64, 6), (1, 96, 1), (2, 32, 30), (2, 64, 0), (0, 32, 2)]), BOX_FORMATS, st.booleans()
