@@ -6,11 +6,17 @@
 namespace fastdet::cuda {
 namespace {
 
-constexpr int kGroups = 32, kChunk = kGroups * kWarp;  // a group is a warp's worth of boxes
+// A group is a warp's worth of boxes. ThreadSanitizer is too slow on blocks of 1,024 threads.
+#ifdef __SANITIZE_THREAD__
+constexpr int kGroups = 8;
+#else
+constexpr int kGroups = 32;
+#endif
+constexpr int kChunk = kGroups * kWarp;
 constexpr int kWarps = 8, kThreads = kWarps * kWarp;
 constexpr int kMostKeptSlices = 224;    // warps that share one group's tests against the kept boxes
-constexpr int kMostToCount = 24 << 10;  // beyond this, torch's radix sort is faster than counting
-constexpr int kCountingWarps = 32;
+constexpr int kMostToCount = 24 << 10;  // counting takes N x N steps; beyond this, torch sorts
+constexpr int kCountingWarps = kGroups;
 
 // A box's place is the number of boxes that outrank it. The block's warps share out the counting for one group.
 __global__ void __launch_bounds__(kCountingWarps* kWarp) sort_by_counting(const Tensor scores, int64_t* order) {
