@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from fastdet import models
-from fastdet.data.batches import Sources, make_batch
+from fastdet.data.batches import Batch, Sources, make_batch
 from fastdet.data.reading import read_for_training, read_split
 from fastdet.engine.learner import Learner, fastest_precision
 from fastdet.engine.recipe import choose_recipe
@@ -68,7 +68,7 @@ def test_training_step_of_yolox_s(race, require, real_data, device, contender):
     dataset = read_split(real_data("coco_photos")).cleaned([])
     if contender == "fastdet":
         batch, recipe = next(our_batches(dataset, 32, True)), published(device, batch=32)
-        batch = batch._make(field.pin_memory() for field in batch)
+        batch = Batch(*(field.pin_memory() for field in batch[:3]))
         run = functools.partial(
             Learner(models.build("yolox-s"), recipe, torch.device(device)).step, [batch], recipe.lr / 100, 1
         )

@@ -23,6 +23,7 @@ _EXTRAS = dict.fromkeys(
         "safetensors",
         "tensorboard",
         "timm",
+        "torchvision",
         "yaml",
     ),
     "train",

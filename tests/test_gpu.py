@@ -99,7 +99,7 @@ def test_a_training_step_never_waits(model, precision):
         torch.tensor([[[9.0, 9, 70, 80]]] * 2),
         torch.tensor([[1], [-1]]),
     )
-    batch = Batch._make(field.pin_memory() for field in fields)
+    batch = Batch(*(field.pin_memory() for field in fields))
     learner.step([batch], 1e-4, 1)
     torch.cuda.set_sync_debug_mode("error")
     try:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from pathlib import Path
 from typing import NamedTuple
 
 import cv2
@@ -10,15 +11,39 @@ from numpy.random import Generator
 from numpy.typing import ArrayLike, NDArray
 
 from fastdet.data.images import Pixels, scale_to_fit
-from fastdet.data.painting import Matrix, add_warped, shift_hsv
+from fastdet.data.painting import Matrix, add_warped, matrix_of, shift_hsv
 
-Rows = NDArray[np.float64]  # [G, 5]: xyxy, label
-Source = tuple[Pixels, Rows]
+Rows = NDArray[np.float64]  # [G, 6]: xyxy, label, and the object's place among those of its image
 
 SMALLEST_SIDE = 1  # of a box that is kept, in pixels
 MIXED_SHARE = 0.5  # of the image that MixUp adds
 _CORNERS = np.array([[0, 1], [2, 3], [0, 3], [2, 1]])  # of an xyxy box
 _SIDES = np.array([[-1, -1], [0, -1], [-1, 0], [0, 0]])  # where a mosaic's tiles start, from where they meet
+
+
+class Outlines(NamedTuple):
+    """What an image has for the models that learn masks."""
+
+    path: Path  # of the image
+    masks: list[bytes]  # each object's, as JSON; or empty
+    frame: NDArray[np.float64]  # the width and height that they go by
+    stuff: Path | None
+    background: int  # its class, where there is no stuff map
+
+
+class Source(NamedTuple):
+    pixels: Pixels
+    rows: Rows
+    outlines: Outlines | None = None
+
+
+class Placement(NamedTuple):
+    """Where an image went in a sample."""
+
+    source: Source
+    window: tuple[int, ...]  # xyxy, the part of it that was taken
+    matrix: Matrix  # from the whole image to the canvas
+    rows: Rows  # of the objects that show, on the canvas
 
 
 class Augmentation(NamedTuple):
@@ -37,32 +62,28 @@ class Augmentation(NamedTuple):
 
 def render(
     canvas: Pixels, fill: int, first: Source, another: Callable[[], Source], settings: Augmentation, random: Generator
-) -> Rows:
-    """Paint a sample of `first`, and give its boxes. `another()` reads an image at random."""
+) -> list[Placement]:
+    """Paint a sample of `first`. `another()` reads an image at random."""
     canvas[:] = fill
     height, width = canvas.shape[:2]
-    mirror = _matrix(-1, 1, width, 0) if random.random() < settings.flip else np.eye(3)
+    mirror = matrix_of(-1, 1, width, 0) if random.random() < settings.flip else np.eye(3)
     if settings.ssd:
-        rows = _expand_and_crop(canvas, fill, first, mirror, settings.scale, random)
+        placed = [_expand_and_crop(canvas, fill, first, mirror, settings.scale, random)]
     elif random.random() < settings.mosaic:
         matrix, is_mixed = mirror @ _affine(width, height, settings, random), random.random() < settings.mixup
-        rows = _mosaic(canvas, fill, first, another, matrix, 1 - MIXED_SHARE * is_mixed, random)
+        placed = _mosaic(canvas, fill, first, another, matrix, 1 - MIXED_SHARE * is_mixed, random)
         if is_mixed:
-            rows = np.concatenate([rows, _mix_up(canvas, fill, another(), random)])
+            placed.append(_mix_up(canvas, fill, another(), random))
     else:
-        rows = _paste(canvas, fill, first, mirror @ _fit(first[0], canvas))
+        placed = [_paste(canvas, fill, first, mirror @ _fit(first.pixels, canvas))]
     if random.random() < settings.hsv:
         (_distort if settings.ssd else _shift_hsv)(canvas, random)
-    return rows.compress((rows[:, 2:4] - rows[:, :2]).min(1) >= SMALLEST_SIDE, axis=0)
-
-
-def _matrix(scale_x: float, scale_y: float, x: float = 0, y: float = 0) -> Matrix:
-    return np.array([[scale_x, 0, x], [0, scale_y, y], [0, 0, 1]], np.float64)
+    return placed
 
 
 def _fit(pixels: Pixels, canvas: Pixels) -> Matrix:
     scale = scale_to_fit(pixels, canvas.shape)
-    return _matrix(scale, scale)
+    return matrix_of(scale, scale)
 
 
 def _moved(boxes: NDArray[np.float64], matrix: Matrix, canvas: Pixels) -> NDArray[np.float64]:
@@ -84,16 +105,17 @@ def _paste(
     matrix: Matrix,
     window: NDArray[np.float64] | None = None,
     weight: float = 1,
-) -> Rows:
+) -> Placement:
     """Warp the image, or its part in `window` (xyxy), to where the canvas still has `weight` of its fill."""
-    pixels, rows = source
+    pixels, rows, _ = source
     size = pixels.shape[1::-1]
     x1, y1, x2, y2 = (0, 0, *size) if window is None else map(round, _cut(window, 0, size * 2).tolist())
-    add_warped(canvas, pixels[y1:y2, x1:x2], matrix @ _matrix(1, 1, x1, y1), fill, weight)
-    rows = _cut(rows, (x1, y1, x1, y1, -math.inf), (x2, y2, x2, y2, math.inf))
+    add_warped(canvas, pixels[y1:y2, x1:x2], matrix @ matrix_of(1, 1, x1, y1), fill, weight)
+    rows = _cut(rows, (x1, y1, x1, y1, 0, 0), (x2, y2, x2, y2, math.inf, math.inf))
     rows = rows[(rows[:, 2] > rows[:, 0]) & (rows[:, 3] > rows[:, 1])]  # rotation would give an empty box an area
     rows[:, :4] = _moved(rows, matrix, canvas)
-    return rows
+    rows = rows.compress((rows[:, 2:4] - rows[:, :2]).min(1) >= SMALLEST_SIDE, axis=0)
+    return Placement(source, (x1, y1, x2, y2), matrix, rows)
 
 
 def _affine(width: int, height: int, settings: Augmentation, random: Generator) -> Matrix:
@@ -102,7 +124,7 @@ def _affine(width: int, height: int, settings: Augmentation, random: Generator) 
     angle, scale = math.radians(angle * settings.degrees), random.uniform(*settings.scale)
     rotation = scale * np.array([[math.cos(angle), math.sin(angle)], [-math.sin(angle), math.cos(angle)]])
     shear_x, shear_y = (math.tan(math.radians(share * settings.shear)) for share in (shear_x, shear_y))
-    matrix = _matrix(1, 1, x * settings.translate * width, y * settings.translate * height)
+    matrix = matrix_of(1, 1, x * settings.translate * width, y * settings.translate * height)
     matrix[:2, :2] = np.array([[1, shear_y], [shear_x, 1]]) @ rotation
     return matrix
 
@@ -115,34 +137,36 @@ def _mosaic(
     matrix: Matrix,
     weight: float,
     random: Generator,
-) -> Rows:
+) -> list[Placement]:
     size = np.array(canvas.shape[1::-1], np.float64)
-    meeting, found = random.uniform(0.5, 1.5, 2) * size, [first[1][:0]]
+    meeting, found = random.uniform(0.5, 1.5, 2) * size, []
     quarters = _cut(meeting + np.stack([_SIDES, _SIDES + 1], 1) * size, 0, 2 * size).reshape(4, 4)
     for place, (left, top, right, bottom) in enumerate(_moved(quarters, matrix, canvas).tolist()):
         if left >= right or top >= bottom:
             continue  # out of sight, so never decoded
         source = another() if place else first
-        scale = scale_to_fit(source[0], canvas.shape)
-        corner = meeting + _SIDES[place] * scale * source[0].shape[1::-1]
+        scale = scale_to_fit(source.pixels, canvas.shape)
+        corner = meeting + _SIDES[place] * scale * source.pixels.shape[1::-1]
         window = np.concatenate([-corner, 2 * size - corner]) / scale
-        found.append(_paste(canvas, fill, source, matrix @ _matrix(scale, scale, *corner), window, weight))
-    return np.concatenate(found)
+        found.append(_paste(canvas, fill, source, matrix @ matrix_of(scale, scale, *corner), window, weight))
+    return found
 
 
-def _mix_up(canvas: Pixels, fill: int, source: Source, random: Generator) -> Rows:
+def _mix_up(canvas: Pixels, fill: int, source: Source, random: Generator) -> Placement:
     """Blend in an image at 0.5 to 1.5 times its size, cropped at random."""
     (height, width), jitter = canvas.shape[:2], random.uniform(0.5, 1.5)
     x, y = -random.random(2) * max(jitter - 1, 0) * (width, height)
-    matrix = _matrix(jitter, jitter, x, y) if random.random() < 0.5 else _matrix(-jitter, jitter, x + jitter * width, y)
-    return _paste(canvas, fill, source, matrix @ _fit(source[0], canvas), weight=MIXED_SHARE)
+    matrix = (
+        matrix_of(jitter, jitter, x, y) if random.random() < 0.5 else matrix_of(-jitter, jitter, x + jitter * width, y)
+    )
+    return _paste(canvas, fill, source, matrix @ _fit(source.pixels, canvas), weight=MIXED_SHARE)
 
 
 def _expand_and_crop(
     canvas: Pixels, fill: int, source: Source, mirror: Matrix, zoom: tuple[float, float], random: Generator
-) -> Rows:
+) -> Placement:
     """SSD's: expand, then crop so that some box overlaps enough, within `zoom`. Boxes centred in the crop stay."""
-    pixels, rows = source
+    pixels, rows, _ = source
     size = np.array(pixels.shape[1::-1], np.float64)
     extent = size * (random.uniform(1, max(1 / zoom[0], 1)) if random.random() < 0.5 else 1)
     origin, least_iou = (size - extent) * random.random(2), random.choice([np.nan, 0, 0.1, 0.3, 0.5, 0.7, 0.9])
@@ -161,8 +185,8 @@ def _expand_and_crop(
     return _paste(
         canvas,
         fill,
-        (pixels, rows),
-        mirror @ _matrix(scale, scale, *(-origin * scale)),
+        source._replace(rows=rows),
+        mirror @ matrix_of(scale, scale, *(-origin * scale)),
         np.hstack([origin, origin + extent]),
     )
 

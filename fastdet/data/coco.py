@@ -1,6 +1,7 @@
 """COCO's annotation and results files."""
 
 import array
+import itertools
 import json
 import logging
 import math
@@ -9,12 +10,14 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+import hotcoco.mask
 import numpy as np
 from numpy.typing import NDArray
 
 from fastdet.data.coco_json import as_text, read_json
 from fastdet.data.dataset import Dataset, Id, Objects, Results
 from fastdet.data.layout import UNSPLIT, files_below, is_named_for, split_of
+from fastdet.data.masks import Rle, as_rle
 from fastdet.data.problems import Problem, refuse_errors
 
 Record = dict[str, Any]
@@ -111,10 +114,16 @@ def read_results(path: str | Path, dataset: Dataset) -> Results:
         raise ValueError(f"{path} is not a COCO results file, which is a list of detections")
     image_of = _Places(dataset.image_ids, "image_id", f"images of {dataset.source}")
     labels = _Places(dataset.class_ids, "category_id", "categories")
+    has_masks, masks = any(isinstance(item, dict) and item.get("segmentation") for item in content), list[Rle]()
 
     def row(item: Record) -> list[float]:
-        x, y, width, height = map(float, item["bbox"])
         image, label = image_of[item["image_id"]], labels.get(item["category_id"], -1)
+        if has_masks:
+            mask, frame = item["segmentation"], dataset.sizes[image]
+            masks.append(as_rle(mask, frame if frame.all() or not isinstance(mask, dict) else mask["size"][::-1]))
+        x, y, width, height = map(
+            float, (item.get("bbox") or hotcoco.mask.to_bbox(masks[-1])) if has_masks else item["bbox"]
+        )
         return [image, label, x, y, width, height, float(item["score"])]
 
     problems: list[Problem] = []
@@ -129,17 +138,20 @@ def read_results(path: str | Path, dataset: Dataset) -> Results:
             dataset.source,
             example,
         )
-        rows = np.delete(rows, unknown, axis=0)
-    return Results(rows[:, 0].astype(np.int64), rows[:, 1].astype(np.int64), rows[:, 2:6], rows[:, 6])
+    masks, rows = list(itertools.compress(masks, rows[:, 1] >= 0)), rows[rows[:, 1] >= 0]
+    return Results(
+        rows[:, 0].astype(np.int64), rows[:, 1].astype(np.int64), rows[:, 2:6], rows[:, 6], masks if has_masks else None
+    )
 
 
 def results_json(results: Results, dataset: Dataset) -> str:
-    return json.dumps(
-        [
-            {"image_id": dataset.image_ids[image], "category_id": dataset.class_ids[label], "bbox": box, "score": score}
-            for image, label, box, score in zip(*(column.tolist() for column in results), strict=True)
-        ]
-    )
+    items = [
+        {"image_id": dataset.image_ids[image], "category_id": dataset.class_ids[label], "bbox": box, "score": score}
+        for image, label, box, score in zip(*(column.tolist() for column in results[:4]), strict=True)
+    ]
+    for item, mask in zip(items, results.masks or (), strict=False):
+        item["segmentation"] = mask
+    return json.dumps(items)
 
 
 def _is_annotation_file(content: Any) -> bool:

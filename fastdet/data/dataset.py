@@ -13,11 +13,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastdet.data.images import Pixels, read_image, upright_size
-from fastdet.data.masks import detached, unpacked
+from fastdet.data.masks import Rle, as_json, as_rle, detached, unpacked
 from fastdet.data.problems import Problem
 
 Id = int | str  # as the labels have it
 RELATIVE = (1.0, 1.0)  # the declared size of an image whose boxes are in shares of it
+STUFF_FOLDER = "stuffthingmaps"
 
 
 class Objects(NamedTuple):
@@ -35,11 +36,14 @@ class Results(NamedTuple):
     label: NDArray[np.int64]  # [D]
     boxes: NDArray[np.float64]  # [D, 4] xywh
     scores: NDArray[np.float64]  # [D]
+    masks: list[Rle] | None = None
 
     @staticmethod
     def joined(parts: "list[Results]") -> "Results":
         none = Results(np.empty(0, np.int64), np.empty(0, np.int64), np.empty((0, 4)), np.empty(0))
-        return Results._make(map(np.concatenate, zip(none, *parts, strict=True)))
+        image, label, boxes, scores = map(np.concatenate, zip(*(part[:4] for part in (none, *parts)), strict=True))
+        masks = [mask for part in parts for mask in part.masks or ()]
+        return Results(image, label, boxes, scores, masks if any(part.masks is not None for part in parts) else None)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,6 +65,34 @@ class Dataset:
     def masks(self) -> list[Any]:
         """For each object its polygons or COCO run lengths, by the declared size; or None."""
         return list(map(unpacked, self.stored_masks))
+
+    @functools.cached_property
+    def has_mask(self) -> NDArray[np.bool_]:  # [M]
+        return np.array([bool(as_json(mask)) for mask in self.stored_masks], bool)
+
+    def rle(self, index: int, frame: NDArray[np.float64]) -> Rle:
+        """Give an object's mask in an image of that width and height."""
+        try:
+            return as_rle(unpacked(self.stored_masks[index]), frame)
+        except ValueError as error:
+            image = self.file_names[self.objects.image[index]]
+            raise ValueError(f"{self.source}: an object of {image} is unusable: {error}") from error
+
+    @functools.cached_property
+    def stuff_maps(self) -> list[str]:
+        """Each image's, or none at all. As in COCO-Stuff, they are PNG files in a folder beside the images' own."""
+        folder_of, maps = functools.cache(_stuff_folder), []
+        for path in self.image_paths():
+            folder = folder_of(os.path.dirname(path))
+            maps.append(folder and os.path.join(folder, f"{os.path.splitext(os.path.basename(path))[0]}.png"))
+        if any(maps) and (
+            missing := [path for path, own in zip(self.file_names, maps, strict=True) if not os.path.isfile(own)]
+        ):
+            raise FileNotFoundError(
+                f"{len(missing)} of the {len(maps)} images of {self.source} have no map in {STUFF_FOLDER}/, "
+                f"such as {missing[0]!r}"
+            )
+        return maps if any(maps) else []
 
     @functools.cached_property
     def found_images(self) -> list[str | None]:
@@ -139,6 +171,12 @@ class Dataset:
         return dataclasses.replace(
             self, objects=Objects._make(column[kept] for column in self.objects), stored_masks=masks
         )
+
+
+def _stuff_folder(images: str) -> str:
+    own = Path(images).absolute()
+    places = (base / STUFF_FOLDER / name for base in own.parents[:2] for name in (own.name, ""))
+    return str(next(filter(Path.is_dir, places), ""))
 
 
 def _first_files(folders: list[str], names: Iterable[str]) -> list[str | None]:

@@ -1,10 +1,16 @@
-"""Masks are most of a large set's labels, and training needs none, so they stay as compact as they were read."""
+"""Labelled masks. They are most of a large set's labels, so they stay as compact as they were read until needed."""
 
 import json
 from typing import Any
 
+import hotcoco.mask
 import msgspec
 import numpy as np
+from numpy.typing import ArrayLike
+
+Rle = dict[str, Any]  # COCO's: "size" as [height, width], and "counts" of the runs down each column
+
+MOST_PIXELS = 2**30  # as for images
 
 
 def unpacked(stored: Any) -> Any:
@@ -14,6 +20,47 @@ def unpacked(stored: Any) -> Any:
     return (json.loads(bytes(stored)) if isinstance(stored, msgspec.Raw) else stored) or None
 
 
+def as_json(stored: Any) -> bytes:
+    """Empty where there is no mask."""
+    text = bytes(stored) if isinstance(stored, msgspec.Raw) else json.dumps(unpacked(stored)).encode()
+    return text if text.lstrip(b'[]{}" \t\r\n') not in (b"", b"null") else b""
+
+
 def detached(stored: Any) -> Any:
     """A view would keep all the other masks in memory."""
     return stored.copy() if isinstance(stored, np.ndarray | msgspec.Raw) else stored
+
+
+def as_rle(mask: Any, frame: ArrayLike, size: tuple[int, int] | None = None) -> Rle:
+    """`frame` is the width and height that the mask goes by. Polygons are drawn at `size`, by default that too."""
+    width, height = np.asarray(frame).round().astype(int).tolist()
+    try:
+        if isinstance(mask, dict):
+            return _checked(mask, width, height)
+        polygons = [mask] if isinstance(mask[0], int | float) else mask
+        points = [np.array(polygon, np.float64).reshape(-1, 2) for polygon in polygons]
+        if not all(np.isfinite(own).all() for own in points):
+            raise ValueError("it has a number that is not finite")
+        sides = np.array(size or (width, height))
+        _check_pixels(*sides.tolist())
+        # Drawing takes a step for each pixel of an edge.
+        points = [(own * (sides / frame if size else 1)).clip(-sides, 2 * sides) for own in points if len(own) > 2]
+        parts = [hotcoco.mask.fr_poly(own.ravel().tolist(), sides[1], sides[0]) for own in points]
+        return _checked(hotcoco.mask.merge(parts) if parts else {"counts": [sides.prod()]}, *sides.tolist())
+    except (LookupError, TypeError, ValueError, OverflowError) as error:
+        raise ValueError(f"its mask is neither polygons nor COCO's run lengths for this image: {error}") from error
+
+
+def _check_pixels(width: int, height: int) -> None:
+    if not (min(width, height) > 0 and width * height <= MOST_PIXELS):
+        raise ValueError(f"it is {width} x {height}, but must have from 1 to {MOST_PIXELS} pixels")
+
+
+def _checked(mask: Rle, width: int, height: int) -> Rle:
+    _check_pixels(width, height)
+    if list(mask.get("size", (height, width))) != [height, width]:
+        raise ValueError(f"its size is {mask['size']}, not the image's [height, width], {[height, width]}")
+    counts = mask["counts"] if isinstance(mask["counts"], str | bytes) else list(map(int, mask["counts"]))
+    if isinstance(counts, list) and sum(counts) != width * height:
+        raise ValueError(f"its runs add up to {sum(counts)} pixels, not {width * height}")
+    return {"size": [height, width], "counts": hotcoco.mask.rle_to_string({"size": [height, width], "counts": counts})}

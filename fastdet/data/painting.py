@@ -14,6 +14,10 @@ _LONGEST_SIDE = 2**24  # float32 tells no further pixels apart
 _MOST_BYTES = 2**31  # offsets in an image are int32
 
 
+def matrix_of(scale_x: float, scale_y: float, x: float = 0, y: float = 0) -> Matrix:
+    return np.array([[scale_x, 0, x], [0, scale_y, y], [0, 0, 1]], np.float64)
+
+
 def add_warped(canvas: Pixels, image: Pixels, matrix: Matrix, fill: int, weight: float = 1) -> None:
     """Move the image by `matrix`, bilinearly, and add `weight` times its difference from `fill` to the canvas.
 

@@ -70,7 +70,7 @@ def assign(
     detector, sources = for_inference(detector, place), Sources(dataset, sides, cache=False)
     canvas, objects, spare_pictures = np.empty((*sides, 3), np.uint8), [], pictures
     for index in tracked(range(sources.count), sources.count, "Assigning"):
-        pixels, rows = sources[index]
+        pixels, rows, _ = sources[index]
         boxes = torch.from_numpy(rows[:, :4] * letterbox(pixels, canvas, description.preprocessing.fill)).float()
         labels = torch.from_numpy(rows[:, 4]).long()
         images = torch.from_numpy(canvas).permute(2, 0, 1)[None].to(place)

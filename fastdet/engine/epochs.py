@@ -91,7 +91,7 @@ class Loop:
         found = self.rank.gather(own)
         metrics = score(self.validation, Results.joined(found)).metrics if self.rank.number == 0 else {}
         metrics = self.rank.gather(metrics)[0]
-        return {name: metrics[name] for name in ("AP", "AP50", "AP75")}
+        return {name: metrics[name] for name in ("AP", "AP50", "AP75", "mask_AP", "mask_AP50") if name in metrics}
 
     def _save(self, history: History, *, with_curves: bool) -> None:
         figures = (

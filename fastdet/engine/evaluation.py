@@ -1,6 +1,7 @@
 """The `eval` command."""
 
 import functools
+import itertools
 import json
 import logging
 from pathlib import Path
@@ -18,7 +19,7 @@ from fastdet.engine.predictor import Predictor, check_max_detections
 from fastdet.engine.progress import tracked
 from fastdet.engine.scoring import Evaluation, score
 from fastdet.engine.weights import Weights
-from fastdet.models.catalogue import is_on_a_pyramid
+from fastdet.models.catalogue import entry_of, is_on_a_pyramid
 from fastdet.models.detector import Description, class_key
 
 
@@ -71,8 +72,9 @@ def evaluate(
 def detect_all(dataset: Dataset, weights: Weights, images: range, limit: int, options: dict[str, Any]) -> Results:
     paths = dataset.image_paths()
     predictor = Predictor(weights, max_detections=limit, **options)
-    # The limit is for each class, so an image may need more.
-    predictor.options["max_detections"] = min(10 * max(limit, 100), predictor.most_detections)
+    # The limit is for each class, so an image may need more. With two stages, each costs a pass of a head.
+    if not entry_of(predictor.description.model).is_two_stage:
+        predictor.options["max_detections"] = min(10 * max(limit, 100), predictor.most_detections)
     label_of, log = _match_classes(predictor.description, dataset), logging.getLogger("fastdet")
     if "score" not in options and (threshold := predictor.options["score_threshold"]) > 0.05:
         log.warning(
@@ -98,7 +100,10 @@ def detect_all(dataset: Dataset, weights: Weights, images: range, limit: int, op
             np.hstack([low * scale, (high - low) * scale]).round(3),
             found.scores.double().numpy().round(6),
         )
-        parts.append(Results._make(column[labels >= 0] for column in columns))
+        sides = np.round(np.multiply(scale, (found.width, found.height))).astype(int).tolist()
+        known = itertools.compress(found.masks or (), labels >= 0)
+        masks = None if found.masks is None else [mask.resized(*sides).rle() for mask in known]
+        parts.append(Results._make([*(column[labels >= 0] for column in columns), masks]))
     if resized:
         log.warning(
             "%d images, such as %s, are not of the size that their labels declare; their boxes are taken to go by that",

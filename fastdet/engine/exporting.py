@@ -17,6 +17,7 @@ from fastdet.engine.predictor import input_size, postprocess_options
 from fastdet.engine.runners import BUILT_IN_KEY, open_onnx
 from fastdet.engine.weights import METADATA_KEY, Weights, description_json, detector_of, save
 from fastdet.models import Detector, for_inference
+from fastdet.models.catalogue import entry_of
 
 
 def export(
@@ -46,6 +47,10 @@ def export(
     path = Path(out or f"{description.model}.onnx").expanduser()
     if path.suffix.lower() not in (".onnx", ".safetensors"):
         raise ValueError(f"out is {path} but must end in .onnx or .safetensors")
+    if path.suffix.lower() == ".onnx" and entry_of(description.model).is_two_stage:
+        raise ValueError(
+            f"{description.model} has two stages, and only those with one export to ONNX; --out FILE.safetensors works"
+        )
     check_writable([path], overwrite=overwrite, inputs=[] if isinstance(weights, Detector) else [Path(weights)])
     score, nms = (
         description.score_threshold if score is None else score,

@@ -5,6 +5,7 @@ import copy
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
@@ -28,7 +29,8 @@ class _Loss(nn.Module):
         self.detector = detector
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
-        return self.detector.loss(batch.images, Targets(batch.boxes, batch.labels))
+        masks = {"masks": batch.masks} if batch.masks else {}
+        return self.detector.loss(batch.images, Targets(batch.boxes, batch.labels), **masks)
 
 
 class Learner:
@@ -40,6 +42,7 @@ class Learner:
             raise ValueError(f"freeze is {recipe.freeze}, but the backbone has {len(stages)} stages")
         self._frozen = [stage.eval().requires_grad_(False) for stage in stages[: recipe.freeze]]
         self.average = copy.deepcopy(detector).eval().requires_grad_(False)
+        self._random = detector.random = torch.Generator(device)
         self._live, self._averaged = (
             [tensor for tensor in model.state_dict().values() if tensor.is_floating_point()]
             for model in (detector, self.average)
@@ -68,12 +71,14 @@ class Learner:
         while self._frozen:  # only now, since `restore` may have brought their weights
             stage = self._frozen.pop()
             stage.forward = for_inference(stage, self.device).forward
+        rank = torch.distributed.get_rank() if torch.distributed.is_initialized() else 0
+        self._random.manual_seed(int(np.random.SeedSequence([self.recipe.seed, updates, rank]).generate_state(1)[0]))
         dtype, totals = getattr(torch, self.recipe.precision), dict[str, Tensor]()
         for index, part in enumerate(parts, 1):
             is_deferred = isinstance(self._loss, DistributedDataParallel) and index < len(parts)
             with self._loss.no_sync() if is_deferred else contextlib.nullcontext():  # type: ignore[operator]
                 with torch.autocast(self.device.type, dtype, enabled=dtype != torch.float32):
-                    losses = self._loss(Batch._make(field.to(self.device, non_blocking=True) for field in part))
+                    losses = self._loss(part.to(self.device))
                 self.scaler.scale(torch.stack(list(losses.values())).sum() / len(parts)).backward()
             totals = {name: totals.get(name, 0) + loss.detach() / len(parts) for name, loss in losses.items()}
         for group in self.optimizer.param_groups:

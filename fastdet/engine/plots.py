@@ -64,9 +64,8 @@ def plot_history(history: list[dict[str, float | None]], path: Path) -> None:
         Figure((12, 3.6), layout="constrained"),
         list(dict.fromkeys(name for row in history for name in row)),
     )
-    for axes, (title, prefix) in zip(
-        figure.subplots(1, 3), {"Losses": "loss/", "Validation": "AP", "Learning rate": "lr"}.items(), strict=True
-    ):
+    panels = {"Losses": ("loss/",), "Validation": ("AP", "mask_AP"), "Learning rate": ("lr",)}
+    for axes, (title, prefix) in zip(figure.subplots(1, 3), panels.items(), strict=True):
         for name in (name for name in names if name.startswith(prefix)):
             points = np.array([(row["epoch"], row[name]) for row in history if name in row], np.float64)
             axes.plot(*points.T, marker=".", label=name.removeprefix("loss/"))

@@ -12,12 +12,15 @@ from torch import Tensor
 
 from fastdet.contract.common import check_fraction
 from fastdet.contract.postprocess import Detections
+from fastdet.data.found_mask import Mask
 from fastdet.data.images import Pixels, letterbox
 from fastdet.data.sources import File, Frame, Sources, frame_readers, list_files, prefetched
 from fastdet.engine.runners import Runner, choose_device, open_runner
 from fastdet.engine.tiling import Window, is_whole, windows
 from fastdet.engine.weights import Weights
+from fastdet.losses.deltas import clipped
 from fastdet.models.catalogue import is_on_a_pyramid
+from fastdet.models.detector import MaskedDetections
 from fastdet.ops.nms import batched_nms
 
 SIDES = range(32, 8193)
@@ -38,6 +41,17 @@ class Prediction(NamedTuple):
     labels: Tensor  # [N] int64
     names: list[str]  # of the labels
     error: str | None = None
+    masks: list[Mask] | None = None  # from a model that has them
+
+
+class _Found(NamedTuple):
+    boxes: Tensor
+    scores: Tensor
+    labels: Tensor
+    masks: Tensor  # [N, 28, 28], or [N, 0] from a model without any
+
+    def only(self, kept: Tensor) -> "_Found":
+        return _Found._make(field[kept] for field in self)
 
 
 class Predictor:
@@ -143,7 +157,7 @@ class Predictor:
         *tiles, whole = windows(width, height, self.tile, self.overlap)
         return [*((frame, tile, False) for tile in tiles), (frame, whole, True)]
 
-    def _detect_in(self, views: list[tuple[Pixels, Window]]) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    def _detect_in(self, views: list[tuple[Pixels, Window]]) -> Iterator[_Found]:
         canvases, fill = np.empty((len(views), *self.size, 3), np.uint8), self.description.preprocessing.fill
         scales = [
             letterbox(pixels[window.top : window.bottom, window.left : window.right], canvas, fill)
@@ -151,30 +165,34 @@ class Predictor:
         ]
         with torch.no_grad():
             found = self._runner.detect(torch.from_numpy(canvases).permute(0, 3, 1, 2), **self.options)
-        found = Detections._make(field.cpu() for field in found)
-        for (pixels, window), scale, (boxes, scores, labels, _) in zip(views, scales, found.unpadded(), strict=True):
-            boxes = boxes / scale
+        masks = found.masks.cpu() if isinstance(found, MaskedDetections) else torch.empty(*found.scores.shape, 0)
+        images = Detections._make(field.cpu() for field in found).unpadded()
+        for (pixels, window), scale, (boxes, scores, labels, _), own in zip(views, scales, images, masks, strict=True):
+            part = _Found(boxes / scale, scores, labels, own[: len(boxes)])
             if self.tile:
-                boxes += boxes.new_tensor(window[:2] * 2)
-                whole = is_whole(boxes, window, pixels.shape[1], pixels.shape[0])
-                boxes, scores, labels = boxes[whole], scores[whole], labels[whole]
-            yield boxes, scores, labels
+                part.boxes.add_(boxes.new_tensor(window[:2] * 2))
+                part = part.only(is_whole(part.boxes, window, pixels.shape[1], pixels.shape[0]))
+            yield part
 
-    def _merged(
-        self, frame: Frame, pixels: Pixels, parts: list[tuple[Tensor, Tensor, Tensor]], clip: bool
-    ) -> Prediction:
-        (height, width), (boxes, scores, labels) = pixels.shape[:2], map(torch.cat, zip(*parts, strict=True))
+    def _merged(self, frame: Frame, pixels: Pixels, parts: list[_Found], clip: bool) -> Prediction:
+        (height, width), found = pixels.shape[:2], _Found._make(map(torch.cat, zip(*parts, strict=True)))
         if len(parts) > 1:
             # A model without NMS still finds an object once in each tile.
             threshold = self.options["iou_threshold"] if self.options["iou_threshold"] < 1 else TILE_IOU
-            kept = batched_nms(boxes, scores, labels * (not self.options["class_agnostic"]), threshold)
-            boxes, scores, labels = boxes[kept], scores[kept], labels[kept]
+            groups = found.labels * (not self.options["class_agnostic"])
+            found = found.only(batched_nms(found.boxes, found.scores, groups, threshold))
+        boxes = found.boxes
         if clip:
-            boxes = boxes.clamp(min=0).minimum(boxes.new_tensor([width, height] * 2))
+            boxes = clipped(boxes, (height, width))
             inside = (boxes[:, 2:] > boxes[:, :2]).all(1)  # not wholly in the padding
-            boxes, scores, labels = boxes[inside], scores[inside], labels[inside]
-        names = [self.description.class_names[label] for label in labels.tolist()]
-        return Prediction(frame.file.path, frame.number, width, height, boxes, scores, labels, names)
+            boxes, found = boxes[inside], found.only(inside)
+        names, masks = [self.description.class_names[label] for label in found.labels.tolist()], None
+        if found.masks.dim() == 3:
+            masks = [
+                Mask(own, tuple(box), width, height)
+                for own, box in zip(found.masks.numpy(), found.boxes.tolist(), strict=True)
+            ]
+        return Prediction(frame.file.path, frame.number, width, height, boxes, *found[1:3], names, None, masks)
 
 
 def input_size(size: int | Sequence[int] | None, default: tuple[int, int]) -> tuple[int, int]:

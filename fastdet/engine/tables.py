@@ -31,10 +31,12 @@ def _print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> N
 
 
 def print_evaluation(evaluation: Evaluation) -> None:
+    has_masks = "mask_AP" in evaluation.metrics
     _print_table(
-        ["class", "objects", "detections", "AP", "AP50"], (own[:5] for own in evaluation.classes if own.objects)
+        ["class", "objects", "detections", "AP", "AP50", *["mask AP"] * has_masks],
+        ([*own[:5], *[own.mask_ap] * has_masks] for own in evaluation.classes if own.objects),
     )
-    for kind in "AP", "AR":
+    for kind in "AP", "AR", *("mask_AP", "mask_AR") * has_masks:
         print(
             *(f"{name} {_text(value)}" for name, value in evaluation.metrics.items() if name.startswith(kind)), sep="  "
         )

@@ -9,10 +9,12 @@ import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from fastdet.data.batches import Sources
 from fastdet.data.dataset import Dataset
+from fastdet.data.masks import as_json
 from fastdet.data.reading import read_for_training
 from fastdet.engine import ranks
 from fastdet.engine.epochs import Loop
@@ -129,12 +131,14 @@ def _prepare(
         log.warning(
             "the data has no validation split, so a seeded one of %d images is held out, and %d are trained on", *counts
         )
-    digest = _digest(training) + _digest(validation)
+    start = _starting_weights(given["weights"], given.get("model")) if given.get("weights") and not state else None
+    model = given.get("model", start.description.model if start else "yolox-s")
+    if has_masks := entry_of(model).has_masks:
+        _check_masks(model, training, given["data"])
+    digest = _digest(training, has_masks) + _digest(validation, has_masks)
     if state and state.data_digest != digest:
         raise ValueError(f"the labels in {given['data']} are not those that the run in {folder.path} began with")
 
-    start = _starting_weights(given["weights"], given.get("model")) if given.get("weights") and not state else None
-    model = given.get("model", start.description.model if start else "yolox-s")
     size = list(start.description.preprocessing.size) if start else [entry_of(model).size] * 2
     defaults = {
         **entry_of(model).recipe,
@@ -150,7 +154,9 @@ def _prepare(
     learner = Learner(_detector(model, given.get("backbone"), start, state, training, recipe), recipe, rank.device)
     if cache is None:
         cache = counts[0] * recipe.sides[0] * recipe.sides[1] * 3 <= AUTOMATIC_CACHE_BYTES
-    sources = Sources(training, recipe.sides, cache=cache)
+    if (has_stuff := learner.detector.description.options.get("semantic") == "stuff") and not training.stuff_maps:
+        raise FileNotFoundError(f"the run in {folder.path} began with stuff maps, and {given['data']} has none")
+    sources = Sources(training, recipe.sides, cache=cache, masks=has_masks, stuff=has_stuff)
     if workers is None:
         workers = 0 if rank.device.type == "cpu" else min(8, (os.cpu_count() or 1) // max(torch.cuda.device_count(), 1))
     if state:
@@ -181,6 +187,8 @@ def _detector(
     if not start and not state and "pretrained" in entry_of(model).options:
         options = {"pretrained": True}
     options = options | ({"backbone": backbone} if backbone else {})
+    if not state and "semantic" in entry_of(model).options and options.get("semantic") != "none":
+        options["semantic"] = "stuff" if training.stuff_maps else "masks"
     with torch.random.fork_rng([]):
         torch.default_generator.manual_seed(recipe.seed)
         detector = build(model, class_names=training.class_names, **options)
@@ -195,6 +203,22 @@ def _detector(
     return detector
 
 
-def _digest(dataset: Dataset) -> str:
+def _check_masks(model: str, training: Dataset, data: str) -> None:
+    has_mask = training.has_mask[~training.objects.is_crowd]
+    if not has_mask.any():
+        raise ValueError(
+            f"{model} learns masks, but {data} has only boxes; label polygons or run-length masks, "
+            f"or train --model {entry_of(model).extends}"
+        )
+    if unmasked := np.count_nonzero(~has_mask):
+        logging.getLogger("fastdet").warning(
+            "%d of the %d training objects have no mask, and teach only their box", unmasked, len(has_mask)
+        )
+
+
+def _digest(dataset: Dataset, with_masks: bool) -> str:
     names = json.dumps([dataset.class_names, [os.path.basename(name) for name in dataset.file_names]]).encode()
-    return hashlib.sha256(b"".join([names, *(column.tobytes() for column in dataset.objects)])).hexdigest()
+    digest = hashlib.sha256(b"".join([names, *(column.tobytes() for column in dataset.objects)]))
+    for mask in dataset.stored_masks if with_masks else ():
+        digest.update(as_json(mask))
+    return digest.hexdigest()

@@ -9,6 +9,7 @@ from pathlib import Path
 import cv2
 import torch
 
+from fastdet.data.found_mask import Mask
 from fastdet.data.images import Pixels
 from fastdet.data.sources import File, Frame
 from fastdet.engine.files import fresh_folder
@@ -21,8 +22,14 @@ def colour_of(label: int) -> list[float]:
     return [255 * part for part in colorsys.hsv_to_rgb(label * 0.618 % 1, 0.6, 1)]  # neighbours get distant hues
 
 
-def draw(pixels: Pixels, boxes: torch.Tensor, labels: Iterable[int], texts: Iterable[str]) -> Pixels:
+def draw(
+    pixels: Pixels, boxes: torch.Tensor, labels: Iterable[int], texts: Iterable[str], masks: Sequence[Mask] = ()
+) -> Pixels:
     picture, font = pixels.copy(), cv2.FONT_HERSHEY_SIMPLEX
+    for index in reversed(range(len(masks))):  # each in its own colour, so that neighbours of one class stay apart
+        covered, left, top = masks[index].crop()
+        region = picture[top : top + covered.shape[0], left : left + covered.shape[1]]
+        region[covered] = (region[covered] + colour_of(index)) / 2
     line = min(max(round(max(picture.shape[:2]) / 500), 1), 4)
     found, scale = zip(boxes.round().int().tolist(), map(colour_of, labels), texts, strict=True), 0.25 + 0.15 * line
     for (left, top, right, bottom), colour, text in reversed(list(found)):  # the first on top
@@ -50,7 +57,7 @@ def pictures(folder: Path, _: Sequence[str]) -> Iterator[Write]:
         texts = (
             f"{name} {score:.2f}" for name, score in zip(prediction.names, prediction.scores.tolist(), strict=True)
         )
-        picture = draw(frame.pixels, prediction.boxes, prediction.labels.tolist(), texts)
+        picture = draw(frame.pixels, prediction.boxes, prediction.labels.tolist(), texts, prediction.masks or ())
         if frame.number is None:
             suffix = ".jpg" if max(picture.shape) <= 65500 else ".png"  # JPEG's limit
             _new_file(folder, frame.file.name + suffix).write_bytes(cv2.imencode(suffix, picture)[1].tobytes())
@@ -86,6 +93,8 @@ def json_list(path: Path, _: Sequence[str]) -> Iterator[Write]:
         detections = [
             {"box": box, "score": round(score, 5), "label": label, "name": name} for box, score, label, name in rows
         ]
+        for detection, mask in zip(detections, found.masks or (), strict=False):
+            detection["segmentation"] = mask.rle()
         entry = {"path": str(found.path), "frame": found.frame, "width": found.width, "height": found.height}
         file.write(next(separators, ",\n") + json.dumps(entry | {"detections": detections, "error": found.error}))
 

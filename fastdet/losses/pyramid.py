@@ -75,13 +75,13 @@ def checked_truth(
     return Truth(pad(boxes, (0, 0, 0, 1), value=torch.nan), pad(labels, (0, 1), value=-1))
 
 
-def level_shapes(size: Size) -> Iterator[tuple[int, int, int]]:
+def level_shapes(size: Size, strides: tuple[int, ...] = STRIDES) -> Iterator[tuple[int, int, int]]:
     """Give each level's stride, rows and columns."""
-    return ((stride, -(-size[0] // stride), -(-size[1] // stride)) for stride in STRIDES)
+    return ((stride, -(-size[0] // stride), -(-size[1] // stride)) for stride in strides)
 
 
-def level_sizes(size: Size, per_cell: int = 1) -> list[int]:
-    return [rows * columns * per_cell for _, rows, columns in level_shapes(size)]
+def level_sizes(size: Size, per_cell: int = 1, strides: tuple[int, ...] = STRIDES) -> list[int]:
+    return [rows * columns * per_cell for _, rows, columns in level_shapes(size, strides)]
 
 
 def cell_numbers(rows: int, columns: int, device: torch.device) -> tuple[Tensor, Tensor]:

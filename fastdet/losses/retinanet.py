@@ -3,27 +3,17 @@ from torch import Tensor
 
 from fastdet.contract.assignment import PerImage
 from fastdet.contract.max_iou import IouAssignment
-from fastdet.losses.deltas import decode_deltas, encode_deltas
+from fastdet.losses.deltas import cell_anchors, decode_deltas, encode_deltas
 from fastdet.losses.focal import focal_loss
 from fastdet.losses.pyramid import STRIDES, DenseLoss, Size, check_regression, checked_truth, only, sum_over
 from fastdet.ops.max_iou import max_iou_assign
-from fastdet.reference.anchors import anchor_grid
 
 ANCHORS_A_CELL = 9
 
 
 def retinanet_anchors(size: Size, device: torch.device | str | None = None) -> Tensor:  # [A, 4] xyxy
     """In each cell, three aspect ratios, each at three sizes from four strides up."""
-
-    def constants(*values: float) -> Tensor:  # a copy from the host would wait for the device
-        return torch.stack([torch.full((), value, dtype=torch.float32, device=device) for value in values])
-
-    tall, scales = constants(0.5, 1, 2).sqrt()[:, None], constants(*(4 * 2 ** (step / 3) for step in range(3)))
-    half = torch.stack([1 / tall * scales, tall * scales], -1).view(ANCHORS_A_CELL, 2) / 2
-    cells = anchor_grid(size, STRIDES, offset=0, device=device)
-    return (cells[:, :2].repeat(1, 2 * ANCHORS_A_CELL) + cells[:, 2:] * torch.cat([-half, half], 1).flatten()).view(
-        -1, 4
-    )
+    return cell_anchors(size, STRIDES, tuple(4 * 2 ** (step / 3) for step in range(3)), device)
 
 
 def _anchors_for(pred_reg: Tensor, size: Size) -> Tensor:

@@ -13,7 +13,10 @@ from fastdet.models.fcos import Fcos
 from fastdet.models.foveabox import FoveaBox
 from fastdet.models.fsaf import FreeFsaf, Fsaf
 from fastdet.models.ghm import Ghm
+from fastdet.models.grid_rcnn import GridRcnn
+from fastdet.models.htc import HybridTaskCascade
 from fastdet.models.ota import Ota
+from fastdet.models.rcnn import CASCADE, Design, Rcnn
 from fastdet.models.retinanet import RetinaNet
 from fastdet.models.vfnet import VarifocalNet
 from fastdet.models.yolov1 import YoloV1
@@ -28,6 +31,8 @@ class Entry(NamedTuple):
     recipe: Mapping[str, Any] = {}  # where its training differs from YOLOX-s's
     score_threshold: float = 0.01
     extends: str | None = None  # a model whose weights it can start from
+    is_two_stage: bool = False
+    has_masks: bool = False
 
 
 _TINY = {"scale": (0.5, 1.5), "mixup": 0.0, "multi_scale": (0.77, 1.54)}  # 320 to 640 pixels
@@ -45,6 +50,16 @@ def _on_a_pyramid(make: Callable[..., Detector], iou: float, score: float, *opti
     return Entry(make, 1024, iou, ("backbone", "caffe", "pretrained", *options), _PYRAMID | recipe, score)
 
 
+def _two_stage(make: Callable[..., Detector], iou: float, score: float, *options: str, **recipe: Any) -> Entry:
+    entry = _on_a_pyramid(make, iou, score, *options, sgd_lr_per_image=0.02 / 16, part=2, **recipe)
+    return entry._replace(is_two_stage=True)
+
+
+def _rcnn(design: Design, extends: str | None = None) -> Entry:
+    return _two_stage(partial(Rcnn, design=design), 0.5, 0.05)._replace(has_masks=design.masks, extends=extends)
+
+
+_CASCADE = Design(CASCADE, boxes="shared", classic=True)
 _YOLOXES = {
     "yolox-nano": Entry(
         partial(csp_yolox, width=16, depth=1, depthwise=True), 416, 0.65, recipe=_TINY | {"mosaic": 0.5}
@@ -76,6 +91,12 @@ CATALOGUE = {
     "fcos": _on_a_pyramid(Fcos, 0.6, 0.01, "improved"),
     "atss": _on_a_pyramid(Atss, 0.6, 0.01),
     "ota": _on_a_pyramid(Ota, 0.6, 0.01),
+    "faster-rcnn": _rcnn(Design()),
+    "mask-rcnn": _rcnn(Design(masks=True, low_quality=True), extends="faster-rcnn"),
+    "cascade-rcnn": _rcnn(_CASCADE),
+    "cascade-mask-rcnn": _rcnn(_CASCADE._replace(masks=True), extends="cascade-rcnn"),
+    "grid-rcnn": _two_stage(GridRcnn, 0.3, 0.03, epochs=25),
+    "htc": _two_stage(HybridTaskCascade, 0.5, 0.001, "semantic")._replace(has_masks=True, extends="cascade-rcnn"),
 }
 NAMES = tuple(CATALOGUE)
 MOST_CLASSES = 100_000
@@ -130,11 +151,18 @@ def adapt(source: Detector, target: Detector) -> None:
         other = build(old.model, len(old.class_names) + 1, **old.options).state_dict()
     targets = target.state_dict()
     for name, tensor in source.state_dict().items():
+        if name not in targets:  # HTC's semantic predictor, for another kind of map
+            continue
         if other[name].shape == tensor.shape:
             targets[name].copy_(tensor)
             continue
-        # Each anchor has its own rows.
-        theirs, own = tensor.unflatten(0, (-1, len(old.class_names))), targets[name].unflatten(0, (-1, len(labels)))
+        # Each anchor, or each side of a box, has its own rows. After them may come the background's.
+        sets = len(other[name]) - len(tensor)
+        theirs, own = (
+            rows[: sets * count].unflatten(0, (sets, -1))
+            for rows, count in ((tensor, len(old.class_names)), (targets[name], len(labels)))
+        )
+        targets[name][sets * len(labels) :] = tensor[sets * len(old.class_names) :]
         for row, label in enumerate(labels):
             if label is not None:
                 own[:, row] = theirs[:, label]

@@ -5,7 +5,7 @@ import dataclasses
 import re
 from typing import Any, NamedTuple
 
-from torch import Tensor, nn
+from torch import Generator, Tensor, nn
 from torch.nn.functional import pad
 
 from fastdet.contract.assignment import PerImage
@@ -44,6 +44,16 @@ class Targets(NamedTuple):
     labels: PerImage  # [B, G], where a negative label pads; or a list of [Gi]
 
 
+class MaskedDetections(Detections):
+    masks: Tensor  # [B, D, 28, 28] float32, probabilities across each box; padding is 0
+
+    @classmethod
+    def of(cls, found: Detections, masks: Tensor) -> "MaskedDetections":
+        masked = cls._make(found)
+        masked.masks = masks
+        return masked
+
+
 class Explanation(NamedTuple):
     """How one image's objects are assigned."""
 
@@ -61,6 +71,7 @@ class Detector(nn.Module, abc.ABC):
     multi_label = False  # whether an anchor may be detected under several classes
     squared_weight = 0.0  # training sets this from its recipe
     is_final_phase = False  # training sets this for its last epochs
+    random: Generator | None = None  # for sampling in `loss`; training sets this, so that a resumed run repeats
 
     @abc.abstractmethod
     def loss(self, images: Tensor, targets: Targets) -> dict[str, Tensor]:
@@ -68,7 +79,7 @@ class Detector(nn.Module, abc.ABC):
 
     @abc.abstractmethod
     def detect(self, outputs: tuple[Tensor, ...], size: tuple[int, int], **options: Any) -> Detections:
-        """Turn the raw outputs for images of that size into detections, without using any weights."""
+        """Turn the raw outputs for images of that size into detections. With one stage, it uses no weights."""
 
     @abc.abstractmethod
     def explain(self, image: Tensor, targets: Targets) -> Explanation:

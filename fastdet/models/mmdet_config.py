@@ -48,3 +48,12 @@ def _merged(old: Any, new: Any) -> Any:
     if not (isinstance(old, dict) and isinstance(new, dict)) or new.get("_delete_"):
         return new
     return old | {key: _merged(old.get(key), value) for key, value in new.items()}
+
+
+def check_settings(where: str, found: Any, expected: Any) -> None:
+    """A config may leave out any of what is expected, but must not say otherwise."""
+    if isinstance(found, dict) and isinstance(expected, dict):
+        for key in filter(found.__contains__, expected):
+            check_settings(f"{where}.{key}", found[key], expected[key])
+    elif found != expected:
+        raise ValueError(f"fastdet lacks this variant: its {where} is {found!r:.200}, not {expected!r}")

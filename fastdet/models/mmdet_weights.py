@@ -1,4 +1,4 @@
-"""The weights of MMDetection's one-stage detectors, under this package's names."""
+"""The weights of MMDetection's detectors, under this package's names."""
 
 import re
 from collections.abc import Mapping
@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from fastdet.losses.pyramid import STRIDES
-from fastdet.models.mmdet_config import read_config
+from fastdet.models import mmdet_two_stage
+from fastdet.models.mmdet_config import check_settings, read_config
 from fastdet.models.official import renamed
 
 _MODELS = {
@@ -28,10 +29,10 @@ def _anchors(base_scale: int, scales: int, ratios: list[float], coder: str, unit
     }
 
 
-# What decides a model's detections. A config may leave any of it out, but must not say otherwise.
+# What decides a model's detections.
 _BACKBONE: dict[str, Any] = {"type": "ResNet", "dcn": None, "plugins": None, "deep_stem": False, "avg_down": False}
 _BACKBONE |= {"strides": [1, 2, 2, 2], "dilations": [1, 1, 1, 1], "conv_cfg": None}
-_NECK = {"type": "FPN", "out_channels": 256, "start_level": 1, "num_outs": 5, "norm_cfg": None, "act_cfg": None}
+_NECK = {"type": "FPN", "out_channels": 256, "num_outs": 5, "norm_cfg": None, "act_cfg": None}
 _NECK |= {"upsample_cfg": {"mode": "nearest"}}
 _HEAD = {"strides": [*STRIDES], "feat_channels": 256, "stacked_convs": 4, "dcn_on_last_conv": False, "conv_cfg": None}
 _HEAD |= {"norm_cfg": {"type": "GN", "num_groups": 32}, "loss_cls": {"use_sigmoid": True}}
@@ -54,9 +55,11 @@ _OWN_HEADS = {
 _RENAMES = [
     (r"^backbone\.", "backbone.body."),
     (r"^neck\.lateral_convs\.(\d)\.conv\.", r"neck.laterals.\1."),
-    (r"^neck\.fpn_convs\.3\.conv\.", "neck.p6."),
-    (r"^neck\.fpn_convs\.4\.conv\.", "neck.p7."),
     (r"^neck\.fpn_convs\.(\d)\.conv\.", r"neck.outputs.\1."),
+]
+_ONE_STAGE_RENAMES = [
+    (r"^neck\.outputs\.3\.", "neck.p6."),
+    (r"^neck\.outputs\.4\.", "neck.p7."),
     (r"^bbox_head\.loss_cls\.acc_sum", "class_counts"),
     (r"^bbox_head\.loss_bbox\.acc_sum", "box_counts"),
     (r"^bbox_head\.", "head."),
@@ -86,11 +89,19 @@ def convert(state: Mapping[str, Tensor], meta: Any) -> Converted:
         raise ValueError("it lacks MMDetection's config, which alone tells how its ResNet strides and normalises")
     try:
         config = read_config(source)
-        name, options = _recognise(config["model"])
-        tensors = _converted(state, name, config)
-        test = config["model"].get("test_cfg") or config.get("test_cfg") or {}
+        model, tensors = config["model"], renamed(state, _RENAMES)
+        test = model.get("test_cfg") or config.get("test_cfg") or {}
+        if "roi_head" in model:
+            (name, options), test = mmdet_two_stage.recognise(model), test.get("rcnn", {})
+            options |= _resnet_options(model, first_level=0, p6_source=False, p7_after_relu=False)
+            tensors = mmdet_two_stage.converted(tensors)
+            classes = tensors["box_heads.0.cls.bias"].numel() - 1
+        else:
+            name, options = _recognise(model)
+            tensors = _converted(tensors, name)
+            classes = tensors["head.cls.bias"].numel() * 4 // tensors["head.reg.bias"].numel()
+        tensors = _with_backbone_buffers(tensors, model.get("data_preprocessor") or config["img_norm_cfg"])
         iou = test.get("nms", {}).get("iou_threshold") or test.get("nms", {}).get("iou_thr")
-        classes = tensors["head.cls.bias"].numel() * 4 // tensors["head.reg.bias"].numel()
         names = (meta.get("dataset_meta") or {}).get("classes") or meta.get("CLASSES")
         names = list(map(str, names)) if isinstance(names, list | tuple) and len(names) == classes else None
         return Converted(name, options, classes, names, tensors, iou and float(iou))
@@ -98,42 +109,39 @@ def convert(state: Mapping[str, Tensor], meta: Any) -> Converted:
         raise ValueError(f"its config or tensors are not as MMDetection writes them: {error!r}") from error
 
 
+def _resnet_options(
+    model: dict[str, Any], first_level: int, p6_source: str | bool, p7_after_relu: bool
+) -> dict[str, Any]:
+    backbone, neck = model["backbone"], model["neck"]
+    check_settings("backbone", backbone, _BACKBONE)
+    check_settings("neck", neck, _NECK | {"start_level": first_level})
+    if neck.get("add_extra_convs") is not True:  # in older configs; the tensors' shapes then tell
+        check_settings("neck", {"add_extra_convs": False} | neck, {"add_extra_convs": p6_source})
+    check_settings("neck", {"relu_before_extra_convs": False} | neck, {"relu_before_extra_convs": p7_after_relu})
+    return {"backbone": f"resnet{backbone['depth']}", "caffe": backbone.get("style") == "caffe"}
+
+
 def _recognise(model: dict[str, Any]) -> tuple[str, dict[str, Any]]:
-    head = model.get("bbox_head", {}) if "roi_head" not in model else {}
+    head = model.get("bbox_head", {})
     if not (name := _MODELS.get(head.get("type", ""))):
         kind = " with ".join(filter(None, (model.get("type"), head.get("type"))))
         raise ValueError(f"it is MMDetection's {kind}, which fastdet lacks; it reads {', '.join(_MODELS)}")
-    backbone, neck = model["backbone"], model["neck"]
-    _check("backbone", backbone, _BACKBONE)
-    _check("neck", neck, _NECK)
-    _check("bbox_head", head, _HEAD | _OWN_HEADS[name])
     p6_source = "on_output" if name in ("fcos", "atss", "vfnet") else "on_input"
-    if neck.get("add_extra_convs") is not True:  # in older configs; the tensors' shapes then tell
-        _check("neck", {"add_extra_convs": False} | neck, {"add_extra_convs": p6_source})
-    _check("neck", {"relu_before_extra_convs": False} | neck, {"relu_before_extra_convs": name in ("fcos", "vfnet")})
-
-    options: dict[str, Any] = {"backbone": f"resnet{backbone['depth']}", "caffe": backbone.get("style") == "caffe"}
+    options = _resnet_options(model, first_level=1, p6_source=p6_source, p7_after_relu=name in ("fcos", "vfnet"))
+    check_settings("bbox_head", head, _HEAD | _OWN_HEADS[name])
     if name == "fcos":
         options["improved"] = bool(head.get("norm_on_bbox"))
-        _check("bbox_head", {"centerness_on_reg": False} | head, {"centerness_on_reg": options["improved"]})
+        check_settings("bbox_head", {"centerness_on_reg": False} | head, {"centerness_on_reg": options["improved"]})
     if name == "vfnet" and "regress_ranges" in head:
-        _check("bbox_head.regress_ranges", [high for _, high in head["regress_ranges"][:4]], [64, 128, 256, 512])
+        check_settings(
+            "bbox_head.regress_ranges", [high for _, high in head["regress_ranges"][:4]], [64, 128, 256, 512]
+        )
     return "ghm" if name == "retinanet" and head.get("loss_cls", {}).get("type") == "GHMC" else name, options
 
 
-def _check(where: str, found: Any, expected: Any) -> None:
-    if isinstance(found, dict) and isinstance(expected, dict):
-        for key in filter(found.__contains__, expected):
-            _check(f"{where}.{key}", found[key], expected[key])
-    elif found != expected:
-        raise ValueError(f"fastdet lacks this variant: its {where} is {found!r:.200}, not {expected!r}")
-
-
-def _converted(state: Mapping[str, Tensor], name: str, config: dict[str, Any]) -> dict[str, Tensor]:
-    tensors = {key: tensor for key, tensor in renamed(state, _RENAMES).items() if not key.endswith(".edges")}
+def _converted(state: Mapping[str, Tensor], name: str) -> dict[str, Tensor]:
+    tensors = {key: tensor for key, tensor in renamed(state, _ONE_STAGE_RENAMES).items() if not key.endswith(".edges")}
     for key in list(tensors):
-        if key.endswith("running_mean"):  # Caffe's lack it
-            tensors.setdefault(key.replace("running_mean", "num_batches_tracked"), torch.tensor(0))
         if scales := re.fullmatch(r"(.*scales)\.0\.scale", key):
             tensors[scales[1]] = torch.stack(
                 [tensors.pop(f"{scales[1]}.{level}.scale") for level in range(len(STRIDES))]
@@ -143,8 +151,12 @@ def _converted(state: Mapping[str, Tensor], name: str, config: dict[str, Any]) -
         tensors |= {key: counts if len(counts) == bins else torch.zeros(bins)} if name == "ghm" else {}
     for key in ("head.reg.weight", "head.reg.bias") if name == "fsaf-free" else ():
         tensors[key] = tensors[key][[2, 0, 3, 1]]  # from top, bottom, left, right
+    return tensors
 
-    pixels = config["model"].get("data_preprocessor") or config["img_norm_cfg"]
+
+def _with_backbone_buffers(tensors: dict[str, Tensor], pixels: dict[str, Any]) -> dict[str, Tensor]:
+    counters = (key.replace("running_mean", "num_batches_tracked") for key in tensors if key.endswith("running_mean"))
+    tensors = dict.fromkeys(counters, torch.tensor(0)) | tensors  # Caffe's lack them
     statistics = {
         f"backbone.{key}": torch.tensor(pixels[key], dtype=torch.float32).view(3, 1, 1) for key in ("mean", "std")
     }

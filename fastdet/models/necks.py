@@ -73,24 +73,39 @@ class PooledTop(nn.Module):
         return [self.pool(features[-1])]
 
 
-class FeaturePyramid(nn.Module):
-    """FPN, from P3 to P7."""
+def _xavier(conv: nn.Conv2d) -> nn.Conv2d:
+    nn.init.xavier_uniform_(conv.weight)
+    nn.init.zeros_(conv.get_parameter("bias"))
+    return conv
 
-    def __init__(self, channels: list[int], width: int, p6_from_backbone: bool, p7_after_relu: bool) -> None:
+
+class TopDownPyramid(nn.Module):
+    """FPN, with a level for each of the backbone's."""
+
+    def __init__(self, channels: list[int], width: int) -> None:
         super().__init__()
-        self.channels, self.p6_from_backbone, self.p7_after_relu = [width] * 5, p6_from_backbone, p7_after_relu
-        self.laterals = nn.ModuleList(nn.Conv2d(inputs, width, 1) for inputs in channels)
-        self.outputs = nn.ModuleList(Conv3x3(width, width) for _ in channels)
-        self.p6, self.p7 = (
-            nn.Conv2d(inputs, width, 3, 2, 1) for inputs in (channels[-1] if p6_from_backbone else width, width)
-        )
-        for weight in self.parameters():
-            (nn.init.xavier_uniform_ if weight.dim() > 1 else nn.init.zeros_)(weight)
+        self.laterals = nn.ModuleList(_xavier(nn.Conv2d(inputs, width, 1)) for inputs in channels)
+        self.outputs = nn.ModuleList(_xavier(Conv3x3(width, width)) for _ in channels)
 
     def forward(self, features: list[Tensor]) -> list[Tensor]:
         merged = [lateral(x) for lateral, x in zip(self.laterals, features, strict=True)]
         for level in reversed(range(len(merged) - 1)):
             merged[level] = merged[level] + interpolate(merged[level + 1], scale_factor=2.0)
-        levels = [output(x) for output, x in zip(self.outputs, merged, strict=True)]
+        return [output(x) for output, x in zip(self.outputs, merged, strict=True)]
+
+
+class FeaturePyramid(TopDownPyramid):
+    """The same from P3, with P6 and P7 on top."""
+
+    def __init__(self, channels: list[int], width: int, p6_from_backbone: bool, p7_after_relu: bool) -> None:
+        super().__init__(channels, width)
+        self.p6_from_backbone, self.p7_after_relu = p6_from_backbone, p7_after_relu
+        self.p6, self.p7 = (
+            _xavier(nn.Conv2d(inputs, width, 3, 2, 1))
+            for inputs in (channels[-1] if p6_from_backbone else width, width)
+        )
+
+    def forward(self, features: list[Tensor]) -> list[Tensor]:
+        levels = super().forward(features)
         p6 = self.p6(features[-1] if self.p6_from_backbone else levels[-1])
         return [*levels, p6, self.p7(p6.relu() if self.p7_after_relu else p6)]

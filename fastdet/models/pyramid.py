@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from fastdet.contract.postprocess import Detections
+from fastdet.losses.deltas import clipped
 from fastdet.losses.pyramid import STRIDES, DenseLoss, Size
 from fastdet.models.dense import DenseDetector
 from fastdet.models.detector import Explanation, Targets, padded_size
@@ -49,17 +50,19 @@ class PyramidDetector(DenseDetector):
         return self.assess(self(images), padded_size((images.shape[2], images.shape[3])), targets).parts
 
     def explain(self, image: Tensor, targets: Targets) -> Explanation:
-        size, boxes = padded_size((image.shape[2], image.shape[3])), targets.boxes[0]
-        gt_index, points = self.assess(self(image), size, targets).gt_index[0], self.points(size, image.device)
-        positives = gt_index == torch.arange(len(boxes), device=boxes.device)[:, None]
-        return Explanation(points, candidate_masks(points, boxes)[0] | positives, positives.sum(1), gt_index)
+        size = padded_size((image.shape[2], image.shape[3]))
+        gt_index = self.assess(self(image), size, targets).gt_index[0]
+        return explanation_of(self.points(size, image.device), targets.boxes[0], gt_index)
 
     def detect(self, outputs: tuple[Tensor, ...], size: Size, **options: Any) -> Detections:
-        x1, y1, x2, y2 = (
-            side.clamp(0, size[1 - index % 2] - self.border)
-            for index, side in enumerate(self.decode(outputs[0], padded_size(size)).unbind(-1))
-        )
-        boxes = torch.stack([x1.where((x1 < x2) & (y1 < y2), torch.nan), y1, x2, y2], -1)  # NaN drops an empty one
+        inner = size[0] - self.border, size[1] - self.border
+        boxes = clipped(self.decode(outputs[0], padded_size(size)), inner, drop_empty=True)
         # Across classes, a box's best would suppress its others anyway.
         options.setdefault("multi_label", self.multi_label and not options.get("class_agnostic"))
         return postprocess(boxes, outputs[1], self.score_factor(outputs), from_logits=True, **options)
+
+
+def explanation_of(points: Tensor, boxes: Tensor, gt_index: Tensor) -> Explanation:
+    """Where there is no k, it is the number of positives, and the candidates are the anchors inside the box."""
+    positives = gt_index == torch.arange(len(boxes), device=boxes.device)[:, None]
+    return Explanation(points, candidate_masks(points, boxes)[0] | positives, positives.sum(1), gt_index)

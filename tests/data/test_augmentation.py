@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fastdet.data.augmentation import Augmentation, _in_hsv, render
+from fastdet.data.augmentation import Augmentation, Source, _in_hsv, render
 from tests.inputs import SEEDS
 
 PLAIN = Augmentation(mosaic=0, mixup=0, scale=(1, 1), degrees=0, shear=0, translate=0, hsv=0, flip=0, ssd=False)
@@ -25,9 +25,10 @@ def test_boxes_cover_their_objects_and_little_else(kind, seed, size):
     def source():
         pixels, (left, top) = np.zeros((*random.integers(50, 90, 2), 3), np.uint8), random.integers(20, size=2)
         pixels[top : top + 25, left : left + 30] = 255
-        return pixels, np.array([[left, top, left + 30, top + 25, 3]], np.float64)
+        return Source(pixels, np.array([[left, top, left + 30, top + 25, 3, 0]], np.float64))
 
-    rows = render(canvas := np.empty((*size, 3), np.uint8), 0, source(), source, KINDS[kind], random)
+    placed = render(canvas := np.empty((*size, 3), np.uint8), 0, source(), source, KINDS[kind], random)
+    rows = np.concatenate([np.empty((0, 6)), *(own.rows for own in placed)])
     bright, covered = canvas[..., 0] > (70 if kind == "mixup" else 140), np.zeros(size, bool)
     assert (rows[:, 4] == 3).all()
     assert ((rows[:, :4] >= 0) & (rows[:, :4] <= size[::-1] * 2)).all()
@@ -42,8 +43,10 @@ def test_without_changes_a_sample_is_the_letterboxed_image():
         np.random.default_rng(0).integers(256, size=(20, 32, 3), dtype=np.uint8),
         np.empty((32, 32, 3), np.uint8),
     )
-    rows = np.array([[index % 30, 1, index % 30 + 2, 9, 0] for index in range(130)], np.float64)
-    np.testing.assert_array_equal(render(canvas, 114, (pixels, rows), None, PLAIN, np.random.default_rng(0)), rows)
+    rows = np.array([[index % 30, 1, index % 30 + 2, 9, 0, index] for index in range(130)], np.float64)
+    np.testing.assert_array_equal(
+        render(canvas, 114, Source(pixels, rows), None, PLAIN, np.random.default_rng(0))[0].rows, rows
+    )
     np.testing.assert_array_equal(canvas, np.vstack([pixels, np.full((12, 32, 3), 114)]))
 
 

@@ -13,7 +13,7 @@ each_format = pytest.mark.parametrize("write", shapes.FORMATS)
 
 
 def rows_in(dataset, image=0):
-    _, rows = Sources(dataset, (640, 640), cache=False)[image]
+    rows = Sources(dataset, (640, 640), cache=False)[image].rows[:, :5]
     return [(dataset.class_names[int(label)], *np.round(box, 3).tolist()) for *box, label in rows]
 
 
@@ -175,7 +175,7 @@ def test_boxes_stay_on_their_objects_in_a_turned_jpeg(tmp_path, size, box):
     stored[:16, :16], exif[0x0112] = 255, 6
     Image.fromarray(stored).save(tmp_path / "a.jpg", exif=exif)
     (tmp_path / "a.xml").write_text(shapes.voc_text([(0, *box)], size))
-    pixels, ((left, top, right, bottom, _),) = Sources(read_split(tmp_path), (64, 64), cache=True)[0]
+    pixels, ((left, top, right, bottom, *_),), _ = Sources(read_split(tmp_path), (64, 64), cache=True)[0]
     assert pixels[int(top) : int(bottom), int(left) : int(right)].mean() > 240
 
 

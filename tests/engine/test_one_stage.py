@@ -14,7 +14,7 @@ from fastdet.models.catalogue import adapt, entry_of, is_on_a_pyramid
 from tests.engine.test_training import assert_same_outcome, outcome
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
-FAMILY = [name for name in models.NAMES if is_on_a_pyramid(name)]
+FAMILY = [name for name in models.NAMES if is_on_a_pyramid(name) and not entry_of(name).is_two_stage]
 QUICK = {"backbone": "resnet18", "epochs": 1, "batch": 2, "size": [64, 80], "device": "cpu"}
 
 

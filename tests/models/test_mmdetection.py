@@ -69,7 +69,11 @@ def state_and_meta(config):
         ("legacy_1.x/retinanet_r50_fpn_1x_coco_v1", "its bbox_head.bbox_coder.type is 'LegacyDelta"),
         ("nas_fpn/retinanet_r50_nasfpn_crop640-50e_coco", "RetinaNet with RetinaSepBNHead, which fastdet lacks"),
         ("gfl/gfl_r50_fpn_1x_coco", "MMDetection's GFL with GFLHead, which fastdet lacks"),
-        ("faster_rcnn/faster-rcnn_r50_fpn_1x_coco", "MMDetection's FasterRCNN, which fastdet lacks"),
+        ("scnet/scnet_r50_fpn_1x_coco", "MMDetection's SCNet with SCNetRoIHead, which fastdet lacks"),
+        ("faster_rcnn/faster-rcnn_r50-caffe_c4-1x_coco", "its rpn_head.anchor_generator.scales is"),
+        ("gn/mask-rcnn_r50_fpn_gn-all_2x_coco", "its roi_head.bbox_head.type is 'Shared4Conv1FCBBoxHead'"),
+        ("groie/faste-rcnn_r50_fpn_groie_1x_coco", "its roi_head.bbox_roi_extractor.type is 'GenericRoIExtractor'"),
+        ("dcn/faster-rcnn_r50_fpn_dpool_1x_coco", "its roi_head.bbox_roi_extractor.roi_layer.type is 'DeformRoI"),
     ],
 )
 def test_a_variant_that_we_lack_is_named(require, tmp_path, config, message):

@@ -25,32 +25,44 @@ def config_of(name):
 
 def samples(batch):
     from mmdet.structures import DetDataSample
-    from mmengine.structures import InstanceData
+    from mmdet.structures.mask import BitmapMasks
+    from mmengine.structures import InstanceData, PixelData
 
-    shapes = dict.fromkeys(("img_shape", "pad_shape", "ori_shape"), tuple(batch.images.shape[2:]))
-    return [
+    size = tuple(batch.images.shape[2:])
+    found = [
         DetDataSample(
-            metainfo=shapes | {"scale_factor": (1.0, 1.0)}, gt_instances=InstanceData(bboxes=boxes, labels=labels)
+            metainfo=dict.fromkeys(("img_shape", "pad_shape", "ori_shape"), size) | {"scale_factor": (1.0, 1.0)},
+            gt_instances=InstanceData(bboxes=boxes, labels=labels),
         )
         for boxes, labels in zip(batch.boxes, batch.labels, strict=True)
     ]
+    for sample, masks, stuff in zip(found, *getattr(batch, "maps", ((), ())), strict=False):
+        sample.gt_instances.masks = BitmapMasks(masks.byte().cpu().numpy(), *size)
+        sample.gt_sem_seg = PixelData(sem_seg=stuff[None])
+    return found
 
 
 class OneStage:
+    configs = CONFIGS
+
     def __init__(self, name, classes, batch, depth=50):
         """Its random weights are scaled by `batch`, so that scores and boxes spread as trained ones do."""
         from mmdet.registry import MODELS
         from mmengine import MMLogger
 
-        self.config = config_of(name)
+        self.config = config_of(self.configs[name])
         settings = self.config.model
         settings.backbone.update(depth=depth, init_cfg=None)
         settings.neck.in_channels = [width // (4 if depth < 50 else 1) for width in settings.neck.in_channels]
-        settings.bbox_head.num_classes = classes
+        for head in self.heads(settings):
+            head.num_classes = classes
         MMLogger.get_current_instance().setLevel("ERROR")
         self.model = MODELS.build(settings).to(batch.images.device)
         self._settle(batch)
         self.model.train()
+
+    def heads(self, settings):
+        return [settings.bbox_head]
 
     @torch.no_grad()
     def _settle(self, batch):
