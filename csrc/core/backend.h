@@ -4,6 +4,7 @@
 #include "core/candidates.h"
 #include "core/iou.h"
 #include "core/pixels.h"
+#include "core/winograd.h"
 
 namespace fastdet {
 
@@ -220,7 +221,9 @@ struct WriteDetections {
 // Those that are null in every back end but the CPU's.
 #define FASTDET_FOR_EACH_CPU_KERNEL(X) \
   X(add_warped, AddWarped, 12)         \
-  X(shift_hsv, ShiftHsv, 6)
+  X(shift_hsv, ShiftHsv, 6)            \
+  X(to_tiles, ToTiles, 9)              \
+  X(from_tiles, FromTiles, 9)
 
 template <class Op> using Kernel = void (*)(const Context&, const Op&);
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import conv2d, max_pool2d
 
-from fastdet.models.winograd import Conv3x3
+from fastdet.models.winograd import Conv1x1, Conv3x3
 
 
 class ConvBlock(nn.Module):
@@ -30,7 +30,7 @@ class Style(NamedTuple):
     leaky: bool = False
 
     def pointwise(self, inputs: int, outputs: int) -> ConvBlock:
-        return ConvBlock(nn.Conv2d(inputs, outputs, 1, bias=False), self.leaky)
+        return ConvBlock(Conv1x1(inputs, outputs, bias=False), self.leaky)
 
     def spatial(self, inputs: int, outputs: int, stride: int = 1) -> nn.Module:
         if self.depthwise:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from fastdet.models.blocks import ConvBlock, Focus
+from fastdet.models.winograd import gains, tiled_convolution, tiled_kernels
 
 Module = TypeVar("Module", bound=nn.Module)
 
@@ -42,7 +43,7 @@ def _plain(conv: nn.Conv2d) -> nn.Conv2d:
 
 
 class _FusedBlock(nn.Module):
-    """One oneDNN call, as torch.compile would make it, on weights that are packed once."""
+    """One oneDNN call, as torch.compile would make it, or else Winograd's, on weights that are packed once."""
 
     def __init__(self, block: ConvBlock) -> None:
         super().__init__()
@@ -51,9 +52,16 @@ class _FusedBlock(nn.Module):
         self.activation = (
             ("leaky_relu", [activation.negative_slope]) if isinstance(activation, nn.LeakyReLU) else ("swish", [])
         )
+        self.activate = activation
         self.packed: Tensor | None = None
+        self.tiled: Tensor | None = None
 
     def forward(self, x: Tensor) -> Tensor:
+        if gains(x, self.conv.weight, self.conv.stride):
+            if self.tiled is None:
+                self.tiled = tiled_kernels(self.conv.weight)
+            activated: Tensor = self.activate(tiled_convolution(x, self.tiled, self.conv.bias))
+            return activated
         if self.packed is None:  # the best layout depends on the input's size
             self.packed = torch.ops.mkldnn._reorder_convolution_weight(self.conv.weight, *self.geometry, x.shape)
         y: Tensor = torch.ops.mkldnn._convolution_pointwise.default(

@@ -12,13 +12,14 @@ from fastdet.models.pooling import Pooler
 from fastdet.models.pyramid import WIDTH
 from fastdet.models.rcnn import CASCADE, Design, Lesson, Pool, Rcnn
 from fastdet.models.roi_heads import MASK_SIDE, activated, four_convolutions, initialised
+from fastdet.models.winograd import Conv1x1
 
 
 class SemanticBranch(nn.Module):
     def __init__(self, source: str, classes: int) -> None:
         super().__init__()
-        self.laterals = nn.ModuleList(activated(nn.Conv2d(WIDTH, WIDTH, 1)) for _ in Rcnn.output_names)
-        self.convs, self.embedding = four_convolutions(), activated(nn.Conv2d(WIDTH, WIDTH, 1))
+        self.laterals = nn.ModuleList(activated(Conv1x1(WIDTH, WIDTH)) for _ in Rcnn.output_names)
+        self.convs, self.embedding = four_convolutions(), activated(Conv1x1(WIDTH, WIDTH))
         # Named for what it learns, so that fine-tuning on the other kind starts it afresh.
         self.source, self.cls = source, nn.ModuleDict({source: initialised(nn.Conv2d(WIDTH, classes, 1), 0.01)})
 

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from torch.nn.functional import interpolate
 
 from fastdet.models.blocks import CrossStage, PyramidPool, Style
-from fastdet.models.winograd import Conv3x3
+from fastdet.models.winograd import Conv1x1, Conv3x3
 
 
 def _onto(coarse: Tensor, fine: Tensor) -> Tensor:
@@ -84,7 +84,7 @@ class TopDownPyramid(nn.Module):
 
     def __init__(self, channels: list[int], width: int) -> None:
         super().__init__()
-        self.laterals = nn.ModuleList(_xavier(nn.Conv2d(inputs, width, 1)) for inputs in channels)
+        self.laterals = nn.ModuleList(_xavier(Conv1x1(inputs, width)) for inputs in channels)
         self.outputs = nn.ModuleList(_xavier(Conv3x3(width, width)) for _ in channels)
 
     def forward(self, features: list[Tensor]) -> list[Tensor]:

@@ -6,14 +6,15 @@ import torch
 from torch import Tensor, nn
 
 from fastdet.losses.rpn import ANCHORS_A_CELL
+from fastdet.models.products import Linear
 from fastdet.models.pyramid import WIDTH
 from fastdet.models.towers import as_rows, convolution
-from fastdet.models.winograd import Conv3x3
+from fastdet.models.winograd import Conv1x1, Conv3x3
 
 BOX_SIDE, MASK_SIDE = 7, 14  # to which a RoI is pooled
 HIDDEN = 1024
 
-Layer = TypeVar("Layer", nn.Conv2d, Conv3x3, nn.ConvTranspose2d, nn.Linear)
+Layer = TypeVar("Layer", bound=nn.Conv2d | nn.ConvTranspose2d | nn.Linear)
 
 
 def initialised(layer: Layer, std: float | None = None, bias: float = 0) -> Layer:
@@ -51,7 +52,7 @@ class BoxHead(nn.Module):
     def __init__(self, classes: int, boxes: int) -> None:
         super().__init__()
         self.fcs = nn.ModuleList(
-            initialised(nn.Linear(inputs, HIDDEN), (2 / (inputs + HIDDEN)) ** 0.5)
+            initialised(Linear(inputs, HIDDEN), (2 / (inputs + HIDDEN)) ** 0.5)
             for inputs in (WIDTH * BOX_SIDE**2, HIDDEN)
         )
         self.cls = initialised(nn.Linear(HIDDEN, classes + 1), 0.01)
@@ -69,7 +70,7 @@ class MaskHead(nn.Module):
 
     def __init__(self, classes: int, inherits: bool) -> None:
         super().__init__()
-        self.inherit = activated(nn.Conv2d(WIDTH, WIDTH, 1)) if inherits else None
+        self.inherit = activated(Conv1x1(WIDTH, WIDTH)) if inherits else None
         self.convs, self.upsample = four_convolutions(), initialised(nn.ConvTranspose2d(WIDTH, WIDTH, 2, 2))
         self.cls = initialised(nn.Linear(WIDTH, classes), 0.001)
 

@@ -24,13 +24,11 @@ def batch(require, real_data):
     labels = torch.cat([real.labels[0][:6], torch.tensor([2])])
     has_area = (boxes[:, 2:] - boxes[:, :2]).amin(1) > 1
     return MaskedBatch.of(
-
-            real._replace(
-                images=real.images[:, :, :HEIGHT],
-                boxes=[boxes[has_area], boxes[:0]],
-                labels=[labels[has_area], labels[:0]],
-            )
-
+        real._replace(
+            images=real.images[:, :, :HEIGHT],
+            boxes=[boxes[has_area], boxes[:0]],
+            labels=[labels[has_area], labels[:0]],
+        )
     )
 
 

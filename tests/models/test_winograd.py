@@ -7,8 +7,10 @@ from fastdet.models.winograd import Conv3x3, convolve
 
 
 @pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
-@pytest.mark.parametrize("shape", [(2, 128, 16, 16), (1, 130, 23, 26), (3, 128, 1, 175)])
-def test_it_equals_a_convolution_in_float64(shape, memory_format):
+@pytest.mark.parametrize("shape", [(4, 128, 16, 16), (1, 130, 35, 38), (7, 128, 1, 175), (5, 128, 61, 66)])
+def test_it_equals_a_convolution_in_float64(backend, shape, memory_format):
+    if backend.runs_cuda_sources:
+        pytest.skip("only the CPU has these kernels")
     inputs = [torch.randn(own).contiguous(memory_format=memory_format) for own in (shape, (70, shape[1], 3, 3))]
     inputs = [tensor.requires_grad_() for tensor in (*inputs, torch.randn(70))]
     y, expected = convolve(*inputs), torch.conv2d(*(tensor.double() for tensor in inputs), padding=1)
@@ -20,12 +22,12 @@ def test_it_equals_a_convolution_in_float64(shape, memory_format):
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_it_does_all_that_a_convolution_does():
-    conv, x = Conv3x3(128, 64), torch.randn(1, 128, 24, 24, requires_grad=True)
+    conv, x = Conv3x3(128, 64), torch.randn(1, 128, 32, 32, requires_grad=True)
     torch.jit.save(torch.jit.trace(conv, x), io.BytesIO())
 
     def derivatives(layer):
         (first,) = torch.autograd.grad(layer(x).square().sum(), x, create_graph=True)
-        batched = torch.autograd.grad(layer(x), (x, conv.weight), torch.ones(2, 1, 64, 24, 24), is_grads_batched=True)
+        batched = torch.autograd.grad(layer(x), (x, conv.weight), torch.ones(2, 1, 64, 32, 32), is_grads_batched=True)
         return (
             torch.func.grad(lambda x: layer(x).square().sum())(x),
             *batched,
