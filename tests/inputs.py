@@ -52,3 +52,10 @@ def stored(draw, tensor):
 
 def assert_identical(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+
+
+def in_order_of(expected, rows):
+    """Give the order of `rows` that is nearest to `expected`: rounding may swap detections of nearly equal score."""
+    order = ((rows - expected[:, None]).abs() / (expected[:, None].abs() + 1)).sum(2).argmin(1)
+    assert len(order.unique()) == len(rows)
+    return order

@@ -82,7 +82,22 @@ def test_another_device_than_the_current_one(name):
 
 @pytest.mark.parametrize("precision", ["bfloat16", "float16"])
 @pytest.mark.parametrize(
-    "model", ["yolox-nano", "yolox-nano-e2e", "yolov1-r18", "ghm", "fsaf", "foveabox", "vfnet", "fcos", "atss", "ota"]
+    "model",
+    [
+        "yolox-nano",
+        "yolox-nano-e2e",
+        "yolov1-r18",
+        "ghm",
+        "fsaf",
+        "foveabox",
+        "vfnet",
+        "fcos",
+        "atss",
+        "ota",
+        "faster-rcnn",
+        "grid-rcnn",
+        "htc",
+    ],
 )
 def test_a_training_step_never_waits(model, precision):
     from fastdet.data.batches import Batch
@@ -100,6 +115,9 @@ def test_a_training_step_never_waits(model, precision):
         torch.tensor([[1], [-1]]),
     )
     batch = Batch(*(field.pin_memory() for field in fields))
+    if model == "htc":
+        masks = torch.ones(2, 1, 16, 16), fields[1], torch.zeros(2, 16, 16)
+        batch = batch._replace(masks=fastdet.models.Masks(*(field.pin_memory() for field in masks)))
     learner.step([batch], 1e-4, 1)
     torch.cuda.set_sync_debug_mode("error")
     try:

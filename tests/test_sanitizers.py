@@ -47,7 +47,9 @@ def test_cuda_kernels_are_clean(sanitizer):
 
 def test_cpu_kernels_are_clean():
     run = run_tests(
-        build.cpu_kernels("address", "-march=native"), "address", ["tests/data/test_painting.py", "tests/models/test_winograd.py", *OP_TESTS]
+        build.cpu_kernels("address", "-march=native"),
+        "address",
+        ["tests/data/test_painting.py", "tests/models/test_winograd.py", *OP_TESTS],
     )
     assert run.returncode == 0, run.stdout
 

@@ -53,8 +53,13 @@ def sample_rois(proposals: Tensor, truth: Truth, iou: float, low_quality: bool, 
     return Sample(boxes, gt_index.gather(1, places).where(filled, -1), places < objects)
 
 
+def _may_count(values: Tensor) -> bool:
+    """On another device, counting would mean waiting for it."""
+    return values.is_cpu
+
+
 class Rois(NamedTuple):
-    """A batch's boxes in one list. The CPU drops the empty slots; elsewhere, counting them would mean waiting."""
+    """A batch's boxes in one list. Only the CPU drops the empty slots."""
 
     places: Tensor  # [R], into the flattened [B, S]
     images: Tensor  # [R]
@@ -65,7 +70,7 @@ class Rois(NamedTuple):
     def of(boxes: Tensor) -> "Rois":  # [B, S, 4], padded with NaN
         flat = boxes.flatten(0, 1)
         filled = flat.isfinite().all(1)
-        places = filled.nonzero()[:, 0] if flat.is_cpu else torch.arange(len(flat), device=flat.device)
+        places = filled.nonzero()[:, 0] if _may_count(flat) else torch.arange(len(flat), device=flat.device)
         return Rois(places, places // max(boxes.shape[1], 1), flat.where(filled[:, None], 0)[places], filled[places])
 
     def take(self, values: Tensor) -> Tensor:  # [B, S, ...] -> [R, ...]

@@ -1,5 +1,7 @@
 """Small data sets of bright rectangles, in each format."""
 
+import json
+
 import cv2
 import numpy as np
 
@@ -69,3 +71,30 @@ def coco(folder, images, split=""):
 
 
 FORMATS = [coco, yolo, voc]
+MASK_FORMS = ["polygons", "runs", "compressed runs", "yolo"]
+
+
+def triangles(folder, count, form, split="train"):
+    """The upper left half of each rectangle, with its mask."""
+    import pycocotools.mask
+
+    (yolo if form == "yolo" else coco)(folder, images := list(map(rows_of, range(count))), split)
+    masks = []
+    for name, rows in enumerate(images):
+        pixels, lines = np.zeros((HEIGHT, WIDTH, 3), np.uint8), []
+        for label, a, b, c, d in rows:
+            (rle,) = pycocotools.mask.frPyObjects(polygons := [[a, b, c, b, a, d]], HEIGHT, WIDTH)
+            pixels[..., 2 * label] |= (bitmap := pycocotools.mask.decode(rle)) * 255
+            runs = np.diff(np.flatnonzero(np.diff(bitmap.T.ravel())) + 1, prepend=0, append=bitmap.size).tolist()
+            counts = runs if form == "runs" else rle["counts"].decode()
+            masks.append(polygons if form == "polygons" else {"size": [HEIGHT, WIDTH], "counts": counts})
+            lines.append(" ".join(map(str, [label, *np.divide(polygons[0], (WIDTH, HEIGHT) * 3)])))
+        cv2.imwrite(str(folder / ("images" if form == "yolo" else "") / split / f"{name}.png"), pixels)
+        if form == "yolo":
+            (folder / "labels" / split / f"{name}.txt").write_text("\n".join(lines))
+    if form != "yolo":
+        content = json.loads((path := folder / split / "labels.json").read_text())
+        for item, mask in zip(content["annotations"], masks, strict=True):
+            item["segmentation"] = mask
+        write(path, content)
+    return folder

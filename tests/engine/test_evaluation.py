@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fastdet import engine
+from tests.data import shapes
 from tests.data.coco_files import labels, write
 from tests.inputs import SEEDS
 from tests.peers.coco_metrics import pycocotools_metrics
@@ -114,3 +115,24 @@ def test_classes_go_by_name_and_boxes_follow_the_declared_size(tmp_path, real_da
     ].ap == pytest.approx(1)
     with pytest.raises(ValueError, match="are none of those in"):
         engine.evaluate(real_data("nuclei"), nano)
+
+
+def test_the_coco_apis_own_masks(real_data):
+    files = [real_data(f"coco_eval/instances_val2014_{name}.json") for name in ("100", "fakesegm100_results")]
+    metrics = engine.evaluate(files[0], results=files[1]).metrics
+    assert metrics["mask_AP"] == pytest.approx(0.320, abs=5e-4)
+    expected = pycocotools_metrics(*files, kind="segm").stats.tolist()
+    assert [value for name, value in metrics.items() if "mask" in name] == pytest.approx(expected, abs=1e-12)
+
+
+@pytest.mark.parametrize("declares_sizes", [True, False])
+def test_an_object_without_a_mask_is_neither_hit_nor_missed(tmp_path, caplog, declares_sizes):
+    content = json.loads((shapes.triangles(tmp_path, 3, "compressed runs") / "train" / "labels.json").read_text())
+    found = [item | {"score": 0.5} for item in content["annotations"]]
+    content["annotations"][0]["segmentation"] = []
+    content["images"] = [image | {"width": image["width"] * declares_sizes} for image in content["images"]]
+    assert score(tmp_path, found, content).metrics["mask_AP"] == pytest.approx(1)
+    assert "1 objects" in caplog.text
+    assert score(tmp_path, found[:4], content).metrics["mask_AP"] < 0.5
+    with pytest.raises(ValueError, match=r"detection with id .* is unusable: it has no 'segmentation'"):
+        score(tmp_path, [found[1], {key: found[2][key] for key in found[2].keys() - {"segmentation"}}], content)

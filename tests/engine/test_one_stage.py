@@ -1,10 +1,8 @@
 """The one-stage family through the commands. benchmarks/test_learning.py shows that each learns."""
 
-import shutil
 
 import onnx
 import pytest
-import timm
 import torch
 import yaml
 
@@ -13,24 +11,9 @@ from fastdet.engine.recipe import choose_recipe
 from fastdet.models.catalogue import adapt, entry_of, is_on_a_pyramid
 from tests.engine.test_training import assert_same_outcome, outcome
 
-pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
+pytestmark = [pytest.mark.usefixtures("fetched"), pytest.mark.filterwarnings("ignore::FutureWarning")]
 FAMILY = [name for name in models.NAMES if is_on_a_pyramid(name) and not entry_of(name).is_two_stage]
 QUICK = {"backbone": "resnet18", "epochs": 1, "batch": 2, "size": [64, 80], "device": "cpu"}
-
-
-@pytest.fixture(autouse=True)
-def fetched(monkeypatch, tmp_path):
-    """Lists the ResNets that would come from the hub, and leaves them random."""
-    create, names = timm.create_model, []
-
-    def create_model(name, pretrained, **options):
-        names.extend([name] * pretrained)
-        return create(name, False, **options)
-
-    monkeypatch.setattr(timm, "create_model", create_model)
-    monkeypatch.setattr("fastdet.engine.plots.plot_history", lambda _, path: path.touch())  # it is slow
-    yield names
-    shutil.rmtree(tmp_path)  # a run's files take 400 MB
 
 
 @pytest.mark.parametrize("name", FAMILY)

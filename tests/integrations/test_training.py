@@ -9,6 +9,7 @@ import torch
 
 import fastdet
 from tests import assigners, batches
+from tests.inputs import in_order_of
 from tests.integrations import differences
 from tests.peers.frameworks import using
 from tests.peers.trainers import TRAINERS
@@ -96,4 +97,5 @@ def test_stock_and_patched_train_alike(require, real_data, name):
                 found = trainer.detect(data[-1].images)
         assert patch.calls
         assert min(map(len, expected)) > 10
-        torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-6)
+        found = [own[in_order_of(rows, own)] for rows, own in zip(expected, found, strict=True)]
+        torch.testing.assert_close(found, list(expected), rtol=1e-4, atol=1e-6)

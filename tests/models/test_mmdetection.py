@@ -6,6 +6,7 @@ import torch
 from fastdet import engine, models
 from fastdet.models import mmdet_weights
 from tests import batches
+from tests.inputs import in_order_of
 from tests.peers.frameworks import peer
 from tests.peers.one_stage import CONFIGS, OneStage, config_of
 
@@ -38,6 +39,12 @@ def test_losses_gradients_and_detections_are_the_originals(batch, tmp_path, name
     for own, expected in zip(found, theirs.detect(batch), strict=True):
         expected = expected[expected.scores >= 0.05]
         assert len(expected) >= 10
+        torch.testing.assert_close(own.scores, expected.scores, rtol=0, atol=1e-4)
+        expected = expected[
+            in_order_of(
+                torch.column_stack(own[:3]), torch.column_stack([expected.bboxes, expected.scores, expected.labels])
+            )
+        ]
         torch.testing.assert_close(own[1:3], (expected.scores, expected.labels), rtol=0, atol=1e-4)
         torch.testing.assert_close(own.boxes, expected.bboxes, rtol=1e-4, atol=1e-2)
 
