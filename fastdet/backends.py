@@ -21,6 +21,7 @@ def _cpu_backend() -> extension.Backend:
     return available[name]
 
 
+_CPU = torch.device("cpu")
 BACKENDS = {"cpu": _cpu_backend()}  # by device type
 if extension.cuda_backend and torch.version.cuda:  # ROCm's devices are called "cuda" too
     BACKENDS["cuda"] = extension.cuda_backend
@@ -56,3 +57,10 @@ def launcher(device: torch.device, kernel: str) -> Callable[..., None] | None:
     index = device.index
     # The raw handle, as torch's own compiler takes it: a Stream object costs microseconds.
     return lambda *fields: run(index, torch._C._cuda_getCurrentRawStream(index), 1, allocate, *fields)
+
+
+def launch_on_cpu(kernel: str, *fields: object) -> None:
+    """Run one of the kernels that only the CPU has."""
+    launch = launcher(_CPU, kernel)
+    assert launch, "the CPU always has kernels"
+    launch(*fields)

@@ -49,7 +49,7 @@ def test_cpu_kernels_are_clean():
     run = run_tests(
         build.cpu_kernels("address", "-march=native"),
         "address",
-        ["tests/data/test_painting.py", "tests/models/test_winograd.py", *OP_TESTS],
+        ["tests/data/test_painting.py", "tests/models/test_winograd.py", "tests/models/test_pooling.py", *OP_TESTS],
     )
     assert run.returncode == 0, run.stdout
 

@@ -4,6 +4,7 @@
 #include "core/candidates.h"
 #include "core/iou.h"
 #include "core/pixels.h"
+#include "core/roi_align.h"
 #include "core/winograd.h"
 
 namespace fastdet {
@@ -223,7 +224,8 @@ struct WriteDetections {
   X(add_warped, AddWarped, 12)         \
   X(shift_hsv, ShiftHsv, 6)            \
   X(to_tiles, ToTiles, 9)              \
-  X(from_tiles, FromTiles, 9)
+  X(from_tiles, FromTiles, 9)          \
+  X(roi_align_backward, RoiAlignBackward, 8)
 
 template <class Op> using Kernel = void (*)(const Context&, const Op&);
 

@@ -4,12 +4,11 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from fastdet.backends import launcher
+from fastdet.backends import launch_on_cpu
 from fastdet.data.images import Pixels
 
 Matrix = NDArray[np.float64]  # [3, 3], between coordinates in which a pixel's corner is whole
 
-_CPU = torch.device("cpu")
 _LONGEST_SIDE = 2**24  # float32 tells no further pixels apart
 _MOST_BYTES = 2**31  # offsets in an image are int32
 
@@ -49,9 +48,7 @@ def _paint(kernel: str, canvas: Pixels, *fields: object) -> None:
     _check("canvas", canvas)
     if not canvas.flags.c_contiguous or not canvas.flags.writeable:
         raise ValueError("canvas must be contiguous and writeable, since it is painted in place")
-    launch = launcher(_CPU, kernel)
-    assert launch, "the CPU always has kernels"
-    launch(torch.from_numpy(canvas), *canvas.shape[:2], *fields)
+    launch_on_cpu(kernel, torch.from_numpy(canvas), *canvas.shape[:2], *fields)
 
 
 def _check(name: str, pixels: Pixels) -> None:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import conv2d, pad
 
-from fastdet.backends import launcher
+from fastdet.backends import launch_on_cpu
 from fastdet.models.products import is_plain_float32, product
 
 TILE, PATCH = 4, 6  # the sides of a tile of outputs, and of the inputs that it needs
@@ -128,7 +128,5 @@ def _planes(x: Tensor, tiles: range, matrix: Tensor) -> Sequence[Tensor]:  # 36 
 
 
 def _launch(kernel: str, x: Tensor, tiles: range, planes: Sequence[Tensor], *others: object) -> None:
-    launch = launcher(x.device, kernel)
-    assert launch, "the CPU always has kernels"
     addresses = x.new_tensor([plane.data_ptr() for plane in planes], dtype=torch.int64)
-    launch(x, *x.shape[2:], x.shape[1], tiles.start, len(tiles), addresses, *others)
+    launch_on_cpu(kernel, x, *x.shape[2:], x.shape[1], tiles.start, len(tiles), addresses, *others)

@@ -1,6 +1,5 @@
 """The one-stage family through the commands. benchmarks/test_learning.py shows that each learns."""
 
-
 import onnx
 import pytest
 import torch

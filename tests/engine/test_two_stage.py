@@ -14,7 +14,6 @@ from fastdet import cli, engine, models
 from fastdet.losses import sampling
 from fastdet.losses.pyramid import Truth
 from fastdet.models.catalogue import adapt, entry_of
-from fastdet.models.pooling import Pooler
 from tests.data import shapes
 from tests.engine.test_training import assert_same_outcome, outcome
 from tests.inputs import random_boxes
@@ -149,19 +148,6 @@ def test_each_class_keeps_its_predictors_and_so_does_the_background():
     (old_cls, old_reg), (new_cls, new_reg) = (own.box_heads[0](pooled) for own in (source, target))
     torch.testing.assert_close((new_cls[:, 2:], new_reg[..., 2]), (old_cls[:, 1:], old_reg[..., 1]))
     torch.testing.assert_close(target.mask_heads[0].cls.weight[2], source.mask_heads[0].cls.weight[1])
-
-
-def test_one_call_pools_as_one_for_each_level_does():
-    from torchvision.ops import roi_align
-
-    levels = [torch.randn(2, 3, 160 >> level, 152 >> level) for level in range(4)]
-    boxes = torch.cat([random_boxes(2, 200, size=640), torch.tensor([[[0.0, 0, 608, 640], [0, 0, 9, 9]]] * 2)], 1)
-    rois = sampling.Rois.of(boxes.minimum(torch.tensor([608, 640] * 2)))
-    chosen = ((rois.boxes[:, 2:] - rois.boxes[:, :2]).prod(1).sqrt() / 56).log2().floor().clamp(0, 3).long()
-    regions = torch.cat([rois.images[:, None], rois.boxes], 1)
-    every = torch.stack([roi_align(x, regions, 7, 0.25 / 2**level, aligned=True) for level, x in enumerate(levels)])
-    assert len(chosen.unique()) == 4
-    torch.testing.assert_close(Pooler(levels, 4)(rois, 7), every[chosen, range(len(chosen))], atol=2e-4, rtol=0)
 
 
 def test_the_sampler_is_even_and_keeps_its_quotas():
