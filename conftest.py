@@ -15,6 +15,7 @@ def pytest_addoption(parser):
         help="test only this back end: an instruction set, emulator, cuda, or the path of a test build",
     )
     parser.addoption("--threads", type=int, default=1, help="CPU threads for every contender in the benchmarks")
+    parser.addoption("--save-results", action="store_true", help="keep the benchmarks' times in benchmarks/results.csv")
     parser.addoption("--learning", action="store_true", help="also run the benchmarks that overfit each model")
     parser.addoption("--require-all", action="store_true", help="fail, rather than skip, without the data or a peer")
 

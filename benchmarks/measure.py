@@ -1,8 +1,20 @@
 """What is measured besides a plain call."""
 
 import itertools
+import statistics
+import time
 
 import torch
+
+
+def median_within(seconds, run, device):
+    """Of as many calls as start within that time."""
+    marks = [time.perf_counter()]
+    while len(marks) == 1 or marks[-1] - marks[0] < seconds:
+        run()
+        torch.cuda.synchronize() if device == "cuda" else None
+        marks.append(time.perf_counter())
+    return statistics.median(end - start for start, end in itertools.pairwise(marks))
 
 
 def as_graph(run):

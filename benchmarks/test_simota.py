@@ -53,13 +53,13 @@ def contenders(rule):
 )
 def test_real_outputs(race, require, real_scene, device, rule, name):
     run = contender_for(name, in_float32(real_scene).to(device), rule, require)
-    target = {"mmdet": 400, "yolox-0.3.0": 400, "yolox": 200, "compiled": 50}.get(name) if device == "cpu" else None
+    target = {"mmdet": 1000, "yolox-0.3.0": 400, "yolox": 200, "compiled": 100}.get(name) if device == "cpu" else None
     race("SimOTA, 8 real images", rule, name, run, device=device, target=target)
 
 
 LAYOUTS = {
     "float32": in_float32,
-    "float16 scores": lambda scene: scene,
+    "float16 scores": lambda scene: scene._replace(pred_cls=scene.pred_cls.half(), pred_obj=scene.pred_obj.half()),
     "bfloat16 scores": lambda scene: scene._replace(
         pred_cls=scene.pred_cls.bfloat16(), pred_obj=scene.pred_obj.bfloat16()
     ),

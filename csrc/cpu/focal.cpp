@@ -1,3 +1,4 @@
+// A batch holds one anchor's classes where those are many and adjacent, and otherwise one class of several anchors.
 #include "core/focal.h"
 
 #include "cpu/load.h"
@@ -6,63 +7,125 @@
 namespace fastdet::FASTDET_ISA {
 namespace {
 
-constexpr int kRun = 256;  // classes at a time
+constexpr int kRun = 256;  // classes, or anchors, at a time
 
-// Calls `visit(row, image, anchor, label)` for every anchor; the background's label is -1.
-template <class Visit> FASTDET_INLINE void for_each_anchor(const Context& context, const Focal& op, Visit visit) {
-  const int64_t anchors = op.pred_cls.size[1], classes = op.pred_cls.size[2], rows = op.pred_cls.size[0] * anchors;
-  int64_t bad_row = -1;
-  parallel_ranges(context.threads, rows, divide_up(1 << 15, classes + kLanes), [&](int64_t begin, int64_t end, int) {
-    for (int64_t row = begin, image = begin / anchors, anchor = begin % anchors; row < end; ++row, ++anchor) {
-      if (anchor == anchors) anchor = 0, ++image;
-      const double label = element<double>(op.labels, 0, image, anchor);
-      if (is_bad_label(label, classes)) __atomic_store_n(&bad_row, row, __ATOMIC_RELAXED);
-      visit(row, image, anchor, is_class(label, classes) ? int32_t(label) : -1);
-    }
-  });
-  if (bad_row >= 0) refuse_class(op, element<double>(op.labels, 0, bad_row / anchors, bad_row % anchors));
-}
+// Up to kRun anchors of one image.
+struct Block {
+  const Focal& op;
+  int64_t image, first, row;  // the last two of its first anchor, in the image and in the results
+  int count, positives;
+  int32_t labels[kRun];    // -1 for the background
+  int32_t positive[kRun];  // the places of the others
 
-// Calls `take(first, term)` for each batch of an anchor's classes, with the label's left out.
-template <class Take>
-FASTDET_INLINE void for_each_miss(const Focal& op, int64_t image, int64_t anchor, int32_t label, Take take) {
-  const Tensor& cls = op.pred_cls;
-  for (int64_t first = 0; first < cls.size[2]; first += kRun) {
-    const int64_t count = min<int64_t>(kRun, cls.size[2] - first), offset = offset_of(cls, image, anchor, first);
-    float scratch[kRun];
-    const float* logits = view_run(cls, offset, cls.stride[2], count, -kInfinity, scratch);
-    for (int64_t i = 0; i < count; i += kLanes) {
-      Floats batch = load(logits + i);
-      if (const uint64_t lane = label - first - i; lane < kLanes)
-        batch = select(mask_of(1u << lane), Floats(-kInfinity), batch);
-      take(first + i, miss_term(op, batch));
+  FASTDET_INLINE int64_t classes() const { return op.pred_cls.size[2]; }
+  FASTDET_INLINE bool goes_by_rows() const { return op.pred_cls.stride[2] == 1 && classes() >= kLanes; }
+  FASTDET_INLINE Term<float> hit(int i) const { return hit_term(op, image, first + i, labels[i]); }
+
+  // Calls `take(first_class, term)` for each batch of an anchor's classes, with the label's left out.
+  template <class Take> FASTDET_INLINE void along_row(int i, Take take) const {
+    for (int64_t start = 0; start < classes(); start += kRun) {
+      const int64_t length = min<int64_t>(kRun, classes() - start);
+      float scratch[kRun];
+      const float* logits =
+          view_run(op.pred_cls, offset_of(op.pred_cls, image, first + i, start), 1, length, -kInfinity, scratch);
+      for (int64_t c = 0; c < length; c += kLanes) {
+        Floats batch = load(logits + c);
+        if (const uint64_t lane = labels[i] - start - c; lane < kLanes)
+          batch = select(mask_of(1u << lane), Floats(-kInfinity), batch);
+        take(start + c, miss_term(op, batch));
+      }
     }
   }
+
+  // Calls `take(i, term)` for each batch of anchors, at one class. Those with that label are left out.
+  template <class Take> FASTDET_INLINE void along_column(int64_t label, Take take) const {
+    float scratch[kRun];
+    const float* logits = view_run(op.pred_cls, offset_of(op.pred_cls, image, first, label), op.pred_cls.stride[1],
+                                   count, -kInfinity, scratch);
+    for (int i = 0; i < count; i += kLanes) {
+      const auto is_hit = xsimd::batch_bool_cast<float>(load(labels + i) == Batch<int32_t>(int32_t(label)));
+      take(i, miss_term(op, select(is_hit, Floats(-kInfinity), load(logits + i))));
+    }
+  }
+};
+
+template <class Visit> FASTDET_INLINE void for_each_block(const Context& context, const Focal& op, Visit visit) {
+  const int64_t anchors = op.pred_cls.size[1], classes = op.pred_cls.size[2], per_image = divide_up(anchors, kRun);
+  int64_t bad_row = -1;
+  const auto run = [&](int64_t begin, int64_t end, int) {
+    for (int64_t number = begin; number < end; ++number) {
+      const int64_t image = number / per_image, first = number % per_image * kRun;
+      Block block{op, image, first, image * anchors + first, int(min<int64_t>(kRun, anchors - first))};
+      double given[kRun];
+      load_run(op.labels, offset_of(op.labels, 0, image, first), op.labels.stride[2], block.count, -1.0, given);
+      memset(block.labels, -1, sizeof block.labels);
+      for (int start = 0; start < block.count; start += kLanesOf<double>) {
+        const uint32_t others = ~bits_of(load(given + start) < Batch<double>(0)) & low_bits(kLanesOf<double>);
+        for_each_bit(others, [&](int lane) {
+          const int i = start + lane;
+          if (is_bad_label(given[i], classes)) __atomic_store_n(&bad_row, block.row + i, __ATOMIC_RELAXED);
+          if (is_class(given[i], classes)) block.labels[i] = int32_t(given[i]), block.positive[block.positives++] = i;
+        });
+      }
+      visit(block);
+    }
+  };
+  parallel_ranges(context.threads, op.pred_cls.size[0] * per_image, divide_up(128, classes + 1), run);
+  if (bad_row >= 0) refuse_class(op, element<double>(op.labels, 0, bad_row / anchors, bad_row % anchors));
 }
 
 }  // namespace
 
 void focal_loss(const Context& context, const FocalLoss& op) {
-  for_each_anchor(context, op, [&](int64_t row, int64_t image, int64_t anchor, int32_t label) {
-    Floats sum(0);
-    for_each_miss(op, image, anchor, label, [&](int64_t, const Term<Floats>& term) { sum += term.loss; });
-    op.losses[row] = reduce_add(sum) + (label >= 0 ? hit_term(op, image, anchor, label).loss : 0);
+  for_each_block(context, op, [&](const Block& block) {
+    float sums[kRun] = {};
+    if (block.goes_by_rows()) {
+      for (int i = 0; i < block.count; ++i) {
+        Floats sum(0);
+        block.along_row(i, [&](int64_t, const Term<Floats>& term) { sum += term.loss; });
+        sums[i] = reduce_add(sum);
+      }
+    } else {
+      for (int64_t label = 0; label < block.classes(); ++label) {
+        block.along_column(
+            label, [&](int i, const Term<Floats>& term) { (load(sums + i) + term.loss).store_unaligned(sums + i); });
+      }
+    }
+    for (int j = 0; j < block.positives; ++j) sums[block.positive[j]] += block.hit(block.positive[j]).loss;
+    memcpy(op.losses + block.row, sums, block.count * sizeof(float));
   });
 }
 
 void focal_loss_backward(const Context& context, const FocalLossBackward& op) {
-  const int64_t classes = op.pred_cls.size[2];
-  for_each_anchor(context, op, [&](int64_t row, int64_t image, int64_t anchor, int32_t label) {
-    float* gradient = op.gradient + row * classes;
-    const float upstream = element<float>(op.upstream, 0, image, anchor);
-    for_each_miss(op, image, anchor, label, [&](int64_t first, const Term<Floats>& term) {
-      const Floats values = upstream == 0 ? Floats(0) : term.slope * upstream;
-      if (first + kLanes <= classes) return values.store_unaligned(gradient + first);
-      float last[kLanes];
-      values.store_unaligned(last);
-      memcpy(gradient + first, last, (classes - first) * sizeof(float));
-    });
-    if (label >= 0 && upstream != 0) gradient[label] = hit_term(op, image, anchor, label).slope * upstream;
+  for_each_block(context, op, [&](const Block& block) {
+    const int64_t classes = block.classes();
+    float *const gradient = op.gradient + block.row * classes, upstream[kRun], column[kRun];
+    load_run(op.upstream, offset_of(op.upstream, 0, block.image, block.first), op.upstream.stride[2], block.count, 0.0f,
+             upstream);
+    const auto scaled = [](const Term<Floats>& term, const Floats& by) {
+      return select(by == Floats(0), Floats(0), term.slope * by);
+    };
+    if (block.goes_by_rows()) {
+      for (int i = 0; i < block.count; ++i) {
+        block.along_row(i, [&](int64_t first, const Term<Floats>& term) {
+          float* const to = gradient + i * classes + first;
+          const bool is_last = i + 1 == block.count && first + kLanes > classes;  // others spill into the next row
+          scaled(term, upstream[i]).store_unaligned(is_last ? column : to);
+          if (is_last) memcpy(to, column, (classes - first) * sizeof(float));
+        });
+      }
+    } else {
+      for (int64_t label = 0; label < classes; ++label) {
+        block.along_column(label, [&](int i, const Term<Floats>& term) {
+          scaled(term, load(upstream + i)).store_unaligned(column + i);
+        });
+        for (int i = 0; i < block.count; ++i) gradient[i * classes + label] = column[i];
+      }
+    }
+    for (int j = 0; j < block.positives; ++j) {
+      const int i = block.positive[j];
+      if (upstream[i] != 0) gradient[i * classes + block.labels[i]] = block.hit(i).slope * upstream[i];
+    }
   });
 }
 

@@ -114,16 +114,17 @@ def read_results(path: str | Path, dataset: Dataset) -> Results:
         raise ValueError(f"{path} is not a COCO results file, which is a list of detections")
     image_of = _Places(dataset.image_ids, "image_id", f"images of {dataset.source}")
     labels = _Places(dataset.class_ids, "category_id", "categories")
-    has_masks, masks = any(isinstance(item, dict) and item.get("segmentation") for item in content), list[Rle]()
+    has_masks = dataset.has_mask.any() and any(isinstance(item, dict) and item.get("segmentation") for item in content)
+    masks: list[Rle | None] = []
 
     def row(item: Record) -> list[float]:
         image, label = image_of[item["image_id"]], labels.get(item["category_id"], -1)
-        if has_masks:
-            mask, frame = item["segmentation"], dataset.sizes[image]
-            masks.append(as_rle(mask, frame if frame.all() or not isinstance(mask, dict) else mask["size"][::-1]))
-        x, y, width, height = map(
-            float, (item.get("bbox") or hotcoco.mask.to_bbox(masks[-1])) if has_masks else item["bbox"]
-        )
+        mask, box = item.get("segmentation") or None, item.get("bbox")
+        if mask and (has_masks or not box):
+            frame = dataset.sizes[image]
+            mask = as_rle(mask, frame if frame.all() or not isinstance(mask, dict) else mask["size"][::-1])
+        masks.append(mask)
+        x, y, width, height = map(float, hotcoco.mask.to_bbox(mask) if mask and not box else item["bbox"])
         return [image, label, x, y, width, height, float(item["score"])]
 
     problems: list[Problem] = []

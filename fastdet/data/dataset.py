@@ -5,7 +5,7 @@ import functools
 import itertools
 import os
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,12 +13,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastdet.data.images import Pixels, read_image, upright_size
-from fastdet.data.masks import Rle, as_json, as_rle, detached, unpacked
+from fastdet.data.layout import STUFF_FOLDER
+from fastdet.data.masks import Rle, as_json, as_rle, check_mask, detached, unpacked
 from fastdet.data.problems import Problem
 
 Id = int | str  # as the labels have it
 RELATIVE = (1.0, 1.0)  # the declared size of an image whose boxes are in shares of it
-STUFF_FOLDER = "stuffthingmaps"
 
 
 class Objects(NamedTuple):
@@ -36,7 +36,7 @@ class Results(NamedTuple):
     label: NDArray[np.int64]  # [D]
     boxes: NDArray[np.float64]  # [D, 4] xywh
     scores: NDArray[np.float64]  # [D]
-    masks: list[Rle] | None = None
+    masks: Sequence[Rle | None] | None = None  # a detection without one covers nothing
 
     @staticmethod
     def joined(parts: "list[Results]") -> "Results":
@@ -75,8 +75,20 @@ class Dataset:
         try:
             return as_rle(unpacked(self.stored_masks[index]), frame)
         except ValueError as error:
-            image = self.file_names[self.objects.image[index]]
-            raise ValueError(f"{self.source}: an object of {image} is unusable: {error}") from error
+            raise ValueError(f"{self.source}: {self._mask_problem(index, error)}") from error
+
+    def mask_problems(self) -> Iterator[Problem]:
+        """Polygons are not drawn, so this takes little more time than parsing them."""
+        frames = self.sizes[self.objects.image].tolist()
+        for index in np.flatnonzero(self.has_mask).tolist():
+            try:
+                check_mask(unpacked(self.stored_masks[index]), frames[index])
+            except ValueError as error:
+                yield Problem(self.source, None, self._mask_problem(index, error))
+
+    def _mask_problem(self, index: int, error: ValueError) -> str:
+        box = ", ".join(f"{side:g}" for side in self.objects.boxes[index])
+        return f"the object at [{box}] in {self.file_names[self.objects.image[index]]} is unusable: {error}"
 
     @functools.cached_property
     def stuff_maps(self) -> list[str]:
@@ -85,14 +97,13 @@ class Dataset:
         for path in self.image_paths():
             folder = folder_of(os.path.dirname(path))
             maps.append(folder and os.path.join(folder, f"{os.path.splitext(os.path.basename(path))[0]}.png"))
-        if any(maps) and (
-            missing := [path for path, own in zip(self.file_names, maps, strict=True) if not os.path.isfile(own)]
-        ):
+        missing = [index for index, own in enumerate(maps) if not os.path.isfile(own)]
+        if 0 < len(missing) < len(maps):
             raise FileNotFoundError(
-                f"{len(missing)} of the {len(maps)} images of {self.source} have no map in {STUFF_FOLDER}/, "
-                f"such as {missing[0]!r}"
+                f"{len(missing)} of the {len(maps)} images of {self.source} have no stuff map, though the others do; "
+                f"{self.file_names[missing[0]]!r} needs {maps[missing[0]] or f'one in {STUFF_FOLDER}/'}"
             )
-        return maps if any(maps) else []
+        return [] if missing else maps
 
     @functools.cached_property
     def found_images(self) -> list[str | None]:

@@ -11,6 +11,7 @@ SPLIT_WORDS = {"train": "train|training", "val": "val|valid|validation", "test":
 UNSPLIT = "all"
 RUNS = "runs"  # the commands' default folder
 OUTPUT_MARK, RUN_MARK = ".fastdet-output", ".fastdet-run"  # a file in each folder that they fill
+STUFF_FOLDER = "stuffthingmaps"  # its PNG files are no images to learn from
 
 
 def is_output(folder: Path) -> bool:
@@ -42,7 +43,7 @@ def files_below(folder: Path, suffixes: Collection[str], depth: int = 4) -> list
             continue
         if entry.name.lower().endswith(ends):
             found.append(entry.path)
-        elif not is_output(Path(entry.path)):
+        elif entry.name != STUFF_FOLDER and not is_output(Path(entry.path)):
             found += files_below(Path(entry.path), suffixes, depth - 1)
     return found
 

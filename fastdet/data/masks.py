@@ -1,6 +1,9 @@
 """Labelled masks. They are most of a large set's labels, so they stay as compact as they were read until needed."""
 
+import contextlib
 import json
+import math
+from collections.abc import Iterator
 from typing import Any
 
 import hotcoco.mask
@@ -34,21 +37,41 @@ def detached(stored: Any) -> Any:
 def as_rle(mask: Any, frame: ArrayLike, size: tuple[int, int] | None = None) -> Rle:
     """`frame` is the width and height that the mask goes by. Polygons are drawn at `size`, by default that too."""
     width, height = np.asarray(frame).round().astype(int).tolist()
-    try:
+    with _explained():
         if isinstance(mask, dict):
             return _checked(mask, width, height)
-        polygons = [mask] if isinstance(mask[0], int | float) else mask
-        points = [np.array(polygon, np.float64).reshape(-1, 2) for polygon in polygons]
-        if not all(np.isfinite(own).all() for own in points):
-            raise ValueError("it has a number that is not finite")
         sides = np.array(size or (width, height))
         _check_pixels(*sides.tolist())
         # Drawing takes a step for each pixel of an edge.
-        points = [(own * (sides / frame if size else 1)).clip(-sides, 2 * sides) for own in points if len(own) > 2]
-        parts = [hotcoco.mask.fr_poly(own.ravel().tolist(), sides[1], sides[0]) for own in points]
-        return _checked(hotcoco.mask.merge(parts) if parts else {"counts": [sides.prod()]}, *sides.tolist())
+        points = (np.array(own, np.float64).reshape(-1, 2) * (sides / frame if size else 1) for own in _polygons(mask))
+        parts = [hotcoco.mask.fr_poly(own.clip(-sides, 2 * sides).ravel().tolist(), *sides[::-1]) for own in points]
+        return _checked(hotcoco.mask.merge(parts), *sides.tolist())
+
+
+def check_mask(mask: Any, frame: list[float]) -> None:
+    """Refuse what `as_rle` would. A `frame` of 0 is unknown."""
+    with _explained():
+        if isinstance(mask, dict):
+            _checked(mask, *map(round, frame if all(frame) else mask["size"][::-1]))
+        else:
+            _polygons(mask)
+
+
+@contextlib.contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
     except (LookupError, TypeError, ValueError, OverflowError) as error:
         raise ValueError(f"its mask is neither polygons nor COCO's run lengths for this image: {error}") from error
+
+
+def _polygons(mask: Any) -> list[list[float]]:
+    polygons = [mask] if isinstance(mask[0], int | float) else mask
+    if not all(len(own) % 2 == 0 and math.isfinite(math.fsum(own)) for own in polygons):
+        raise ValueError("a polygon must be finite numbers, in pairs of x and y")
+    if not (polygons := [own for own in polygons if len(own) >= 6]):
+        raise ValueError("no polygon has three points")
+    return list(polygons)
 
 
 def _check_pixels(width: int, height: int) -> None:

@@ -81,7 +81,9 @@ def assign(
         columns = (
             boxes.double().round(decimals=1),
             (boxes[:, 2:] - boxes[:, :2]).double().prod(1).sqrt().round(decimals=1),
-            found.candidates.sum(1),
+            torch.tensor(
+                [row.count_nonzero() for row in found.candidates]
+            ),  # a sum would first widen them all to int64
             found.k,
         )
         own = [

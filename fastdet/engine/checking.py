@@ -3,11 +3,9 @@
 import dataclasses
 import functools
 from collections import Counter
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from fastdet.data.dataset import RELATIVE, Dataset
@@ -47,7 +45,7 @@ def check(data: str | Path) -> DataReport:
         problems += filter(
             None, tracked(prefetched(readers, torch.get_num_threads(), 16), len(readers), f"Checking {name}")
         )
-        problems += _mask_problems(dataset)
+        problems += (own._replace(is_error=False) for own in dataset.mask_problems())  # most models need no masks
     images, boxes = (sum(own[kind] for own in counts.values()) for kind in ("images", "boxes"))
     return DataReport(images, boxes, counts, dict(classes), problems)
 
@@ -65,13 +63,3 @@ def _image_problem(dataset: Dataset, index: int, file: str | None) -> Problem | 
         sizes = f"it is {width} x {height}, but its labels say {declared[0]:g} x {declared[1]:g}"
         return Problem(path, None, f"{sizes}; its boxes are scaled to fit", is_error=False)
     return None
-
-
-def _mask_problems(dataset: Dataset) -> Iterator[Problem]:
-    """They are no errors, since most models need no masks. YOLO's polygons were checked as they were read."""
-    frames = dataset.sizes[dataset.objects.image]
-    for index in np.flatnonzero(dataset.has_mask & (frames > 1).all(1)).tolist():
-        try:
-            dataset.rle(index, frames[index])
-        except ValueError as error:
-            yield Problem(dataset.source, None, str(error).removeprefix(f"{dataset.source}: "), is_error=False)

@@ -42,7 +42,7 @@ def evaluate(
         data: A COCO, YOLO or Pascal VOC folder or file.
         results: A COCO results file to score, in place of running any weights.
         split: Which split of a folder to use; by default the validation split.
-        max_detections: The most that count for each image and class.
+        max_detections: The most that count for each image and class; a two-stage model keeps no more in an image.
         out: The folder for the metrics, the plots and the results file; the command makes a new one in runs/.
         overwrite: Replace what an earlier run left in the folder.
     """

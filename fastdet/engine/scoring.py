@@ -2,6 +2,8 @@
 
 import dataclasses
 import logging
+import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import hotcoco
@@ -93,7 +95,7 @@ def _truth(
     )
 
 
-def _mask_scorer(dataset: Dataset, results: Results, found: list[Rle]) -> hotcoco.COCOeval:
+def _mask_scorer(dataset: Dataset, results: Results, found: Sequence[Rle | None]) -> hotcoco.COCOeval:
     """An object without a mask is neither hit nor missed: its box counts as a crowd."""
     objects, sizes, has_mask = dataset.objects, dataset.sizes.copy(), dataset.has_mask
     if unmasked := np.count_nonzero(~has_mask & ~objects.is_crowd):
@@ -101,7 +103,13 @@ def _mask_scorer(dataset: Dataset, results: Results, found: list[Rle]) -> hotcoc
             "%d objects of %s have no mask, so mask AP leaves them out", unmasked, dataset.source
         )
     for image, mask in zip(results.image.tolist(), found, strict=True):  # the labels need not declare a size
-        sizes[image] = mask["size"][::-1]
+        if mask:
+            sizes[image] = mask["size"][::-1]
+    sides = sizes.clip(1).round().astype(int).tolist()
+    found = [
+        mask or as_rle({"counts": [math.prod(sides[image])]}, sides[image])
+        for image, mask in zip(results.image.tolist(), found, strict=True)
+    ]
 
     def mask_of(index: int) -> Rle:
         frame, (x, y, width, height) = sizes[objects.image[index]], objects.boxes[index].tolist()

@@ -15,6 +15,7 @@ import torch
 from fastdet.data.batches import Sources
 from fastdet.data.dataset import Dataset
 from fastdet.data.masks import as_json
+from fastdet.data.problems import refuse_errors
 from fastdet.data.reading import read_for_training
 from fastdet.engine import ranks
 from fastdet.engine.epochs import Loop
@@ -23,7 +24,7 @@ from fastdet.engine.recipe import Recipe, choose_recipe
 from fastdet.engine.run_folder import History, RunFolder, State, best_epoch
 from fastdet.engine.runners import choose_device
 from fastdet.engine.weights import adjusted, load
-from fastdet.models import Detector, Preprocessing
+from fastdet.models import Detector, Preprocessing, official
 from fastdet.models.catalogue import adapt, build, entry_of
 
 AUTOMATIC_CACHE_BYTES = 2**30
@@ -135,6 +136,7 @@ def _prepare(
     model = given.get("model", start.description.model if start else "yolox-s")
     if has_masks := entry_of(model).has_masks:
         _check_masks(model, training, given["data"])
+        refuse_errors([*training.mask_problems(), *validation.mask_problems()])
     digest = _digest(training, has_masks) + _digest(validation, has_masks)
     if state and state.data_digest != digest:
         raise ValueError(f"the labels in {given['data']} are not those that the run in {folder.path} began with")
@@ -171,9 +173,11 @@ def _prepare(
 
 
 def _starting_weights(weights: str, model: str | None) -> Detector:
-    extended = entry_of(model).extends if model else None
-    start = load(weights, model=extended or model if weights == "coco" else None)
-    if start.description.model != extended:
+    extended = entry_of(model).extends if model else ()
+    start = load(
+        weights, model=next((own for own in extended if own in official.FILES), model) if weights == "coco" else None
+    )
+    if start.description.model not in extended:
         adjusted(start.description, model, None)  # which refuses another model
     return start
 
@@ -208,7 +212,7 @@ def _check_masks(model: str, training: Dataset, data: str) -> None:
     if not has_mask.any():
         raise ValueError(
             f"{model} learns masks, but {data} has only boxes; label polygons or run-length masks, "
-            f"or train --model {entry_of(model).extends}"
+            f"or train --model {entry_of(model).extends[0]}"
         )
     if unmasked := np.count_nonzero(~has_mask):
         logging.getLogger("fastdet").warning(

@@ -69,7 +69,9 @@ def plan() -> Plan:
         is_stock = check_of(group)
 
         def assign(self: Any, pred_instances: Any, gt_instances: Any, **others: Any) -> Any:
-            if not (is_stock(self, gt_instances) and isinstance(pred_instances.priors, Tensor) and len(gt_instances)):
+            if not (
+                len(gt_instances.labels) and is_stock(self, gt_instances) and isinstance(pred_instances.priors, Tensor)
+            ):
                 return NotImplemented
             result = match(self, pred_instances, gt_instances, **others)
             if result is NotImplemented:

@@ -5,7 +5,7 @@ from fastdet.losses.box import box_loss
 from fastdet.losses.deltas import decode_deltas
 from fastdet.losses.fcos import quality_loss
 from fastdet.losses.focal import focal_loss
-from fastdet.losses.positives import mean_over_ranks
+from fastdet.losses.positives import mean_over_ranks, only
 from fastdet.losses.pyramid import (
     DenseLoss,
     Size,
@@ -16,7 +16,6 @@ from fastdet.losses.pyramid import (
     distances_to,
     grid_for,
     level_sizes,
-    only,
     sum_over,
 )
 from fastdet.ops.atss import atss_assign

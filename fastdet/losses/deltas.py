@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import smooth_l1_loss
 
-from fastdet.losses.pyramid import Size, only
+from fastdet.losses.positives import only
+from fastdet.losses.pyramid import Size
 from fastdet.reference.anchors import anchor_grid
 
 MOST_LOG_RATIO = math.log(1000 / 16)

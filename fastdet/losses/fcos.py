@@ -5,7 +5,7 @@ from torch.nn.functional import softplus
 
 from fastdet.contract.assignment import PerImage
 from fastdet.losses.focal import focal_loss
-from fastdet.losses.positives import mean_over_ranks
+from fastdet.losses.positives import mean_over_ranks, only
 from fastdet.losses.pyramid import (
     STRIDES,
     DenseLoss,
@@ -19,7 +19,6 @@ from fastdet.losses.pyramid import (
     distances_to,
     grid_for,
     log_iou_loss,
-    only,
     overlap,
     smallest_box,
     sum_over,

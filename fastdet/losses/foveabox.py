@@ -4,6 +4,7 @@ from torch.nn.functional import smooth_l1_loss
 
 from fastdet.contract.assignment import PerImage
 from fastdet.losses.focal import focal_loss
+from fastdet.losses.positives import only
 from fastdet.losses.pyramid import (
     STRIDES,
     DenseLoss,
@@ -14,7 +15,6 @@ from fastdet.losses.pyramid import (
     checked_truth,
     distances_to,
     grid_for,
-    only,
     smallest_box,
     sum_over,
 )

@@ -3,6 +3,7 @@ from torch import Tensor
 
 from fastdet.contract.assignment import PerImage
 from fastdet.losses.focal import focal_loss
+from fastdet.losses.positives import only
 from fastdet.losses.pyramid import (
     STRIDES,
     DenseLoss,
@@ -16,7 +17,6 @@ from fastdet.losses.pyramid import (
     grid_for,
     level_sizes,
     log_iou_loss,
-    only,
     smallest_box,
     sum_over,
 )

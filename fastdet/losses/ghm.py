@@ -7,7 +7,8 @@ from torch.nn.functional import softplus
 from fastdet.contract.assignment import PerImage
 from fastdet.contract.common import check_mask, shape_text
 from fastdet.contract.focal import check
-from fastdet.losses.pyramid import DenseLoss, Size, level_sizes, only
+from fastdet.losses.positives import only
+from fastdet.losses.pyramid import DenseLoss, Size, level_sizes
 from fastdet.losses.retinanet import ANCHORS_A_CELL, match_anchors
 from fastdet.reference.assignment import check_labels
 

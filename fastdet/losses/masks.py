@@ -24,6 +24,8 @@ class Masks(NamedTuple):
 def checked_masks(masks: Masks, truth: Truth, size: Size) -> Masks:
     """Give them with frames, and with as many rows as `truth`."""
     (images, rows), (patches, frames, semantic) = truth.labels.shape, masks
+    if not isinstance(patches, Tensor):
+        raise ValueError(f"the masks' patches are a {type(patches).__name__}; pad them into one tensor, [B, G, h, w]")
     if patches.dim() != 4 or patches.shape[:2] != (images, rows - 1):
         raise ValueError(
             f"the masks' patches have shape {shape_text(patches)} but must be [{images}, {rows - 1}, h, w]"

@@ -6,14 +6,13 @@ from fastdet.contract.assignment import PerImage
 from fastdet.losses.box import box_loss
 from fastdet.losses.fcos import fcos_distances, quality_loss
 from fastdet.losses.focal import focal_loss
-from fastdet.losses.positives import mean_over_ranks
+from fastdet.losses.positives import mean_over_ranks, only
 from fastdet.losses.pyramid import (
     DenseLoss,
     Size,
     around,
     checked_truth,
     grid_for,
-    only,
     sum_over,
 )
 from fastdet.ops.ota import ota_assign

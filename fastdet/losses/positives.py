@@ -4,13 +4,13 @@ import torch
 from torch import Tensor
 
 
-def at_positives(values: Tensor, positive_index: Tensor) -> Tensor:  # [B, A, K], [B, P] -> [B, P, K]
-    """Gather the positives' rows, with zeros for the padding.
+def rows_at(values: Tensor, places: Tensor) -> Tensor:  # [..., N, K], [..., S] -> [..., S, K]
+    return values.gather(-2, places[..., None].expand(*places.shape, values.shape[-1]))
 
-    Masking a loss afterwards would not do: 0 times the gradient of an infinite background row is NaN.
-    """
-    index = positive_index[..., None]
-    return values.gather(-2, index.clamp(min=0).expand(*positive_index.shape, values.shape[-1])).where(index >= 0, 0)
+
+def only(positive: Tensor, predictions: Tensor) -> Tensor:  # [..., A], [..., A, K] -> [..., A, K] float32
+    """Replace the others before any arithmetic. Masking a loss afterwards would not do: 0 times infinity is NaN."""
+    return predictions.where(positive[..., None], 0).float()
 
 
 def normalizer(num_positives: Tensor, average_over_ranks: bool) -> Tensor:

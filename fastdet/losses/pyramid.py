@@ -108,11 +108,6 @@ def smallest_box(truth: Truth, size: Size, eligible: Callable[[int, int, int, Te
     return pad(order, (0, 1), value=-1).gather(1, count - torch.cat(levels, 1).long())
 
 
-def only(positive: Tensor, predictions: Tensor) -> Tensor:  # [B, A], [B, A, K] -> [B, A, K] float32
-    """Replace the background's before any arithmetic, so that nothing there, not even NaN, reaches a gradient."""
-    return predictions.where(positive[..., None], 0).float()
-
-
 def sum_over(positive: Tensor, values: Tensor) -> Tensor:
     return values.where(positive, 0).sum()
 

@@ -5,7 +5,8 @@ from fastdet.contract.assignment import PerImage
 from fastdet.contract.max_iou import IouAssignment
 from fastdet.losses.deltas import cell_anchors, decode_deltas, encode_deltas
 from fastdet.losses.focal import focal_loss
-from fastdet.losses.pyramid import STRIDES, DenseLoss, Size, check_regression, checked_truth, only, sum_over
+from fastdet.losses.positives import only
+from fastdet.losses.pyramid import STRIDES, DenseLoss, Size, check_regression, checked_truth, sum_over
 from fastdet.ops.max_iou import max_iou_assign
 
 ANCHORS_A_CELL = 9

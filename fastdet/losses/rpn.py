@@ -6,8 +6,9 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 
 from fastdet.contract.max_iou import IouAssignment
 from fastdet.losses.deltas import cell_anchors, clipped, decode_deltas, delta_loss
+from fastdet.losses.positives import rows_at
 from fastdet.losses.pyramid import Size, Truth, level_sizes, sum_over
-from fastdet.losses.sampling import Random, choose, rows_at
+from fastdet.losses.sampling import Random, choose
 from fastdet.ops.max_iou import max_iou_assign
 from fastdet.ops.postprocess import postprocess
 

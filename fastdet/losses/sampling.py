@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fastdet.losses.positives import rows_at
 from fastdet.losses.pyramid import Truth
 from fastdet.ops.max_iou import max_iou_assign
 
@@ -24,10 +25,6 @@ def choose(foreground: Tensor, ignored: Tensor, count: int, positives: int, rand
     keys.masked_fill_(foreground | ignored, -1).scatter_reduce_(1, places, (lucky + 2).where(lucky >= 0, -1), "amax")
     keys, places = keys.topk(min(count, total))
     return places, keys >= 0
-
-
-def rows_at(values: Tensor, places: Tensor) -> Tensor:  # [B, N, K], [B, S] -> [B, S, K]
-    return values.gather(1, places[..., None].expand(-1, -1, values.shape[2]))
 
 
 class Sample(NamedTuple):

@@ -4,7 +4,7 @@ from fastdet.contract.assignment import PerImage
 from fastdet.contract.common import check_shape
 from fastdet.losses.atss import assign_squares
 from fastdet.losses.focal import varifocal_loss
-from fastdet.losses.positives import mean_over_ranks
+from fastdet.losses.positives import mean_over_ranks, only
 from fastdet.losses.pyramid import (
     DenseLoss,
     Size,
@@ -12,7 +12,6 @@ from fastdet.losses.pyramid import (
     checked_truth,
     distances_to,
     grid_for,
-    only,
     overlap,
     sum_over,
 )

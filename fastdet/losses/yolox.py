@@ -7,7 +7,8 @@ from torch.nn.functional import softplus
 from fastdet.contract.assignment import Assignment, PerImage
 from fastdet.contract.common import BOX_FORMATS, check_anchors, check_box_rows, check_choice, check_tensors
 from fastdet.losses import box
-from fastdet.losses.positives import at_positives, normalizer
+from fastdet.losses.positives import normalizer, only, rows_at
+from fastdet.ops.focal import focal_sums
 from fastdet.ops.simota import simota_assign
 from fastdet.reference.iou import to_corners
 
@@ -73,27 +74,28 @@ def yolox_loss(
         from_logits=True,
         **simota_options,
     )
-    index = assignment.positive_index
+    is_real, index = assignment.positive_index >= 0, assignment.positive_index.clamp(min=0)
     scale = 1 / normalizer(assignment.num_positives, average_over_ranks)
 
     def total(per_positive: Tensor) -> Tensor:
-        return per_positive.where(index >= 0, 0).sum() * scale
+        return per_positive.where(is_real, 0).sum() * scale
 
     # Only the positives are decoded with a gradient. Padding borrows anchor 0, whose stride keeps it finite.
-    reg, own_anchors = at_positives(pred_reg, index).float(), anchors.float()[index.clamp(min=0)]
-    targets = at_positives(assignment.boxes, index)
+    reg, own_anchors = only(is_real, rows_at(pred_reg, index)), anchors.float()[index]
+    targets = rows_at(assignment.boxes, index)
     boxes = box_weight * total(
         box.box_loss(_decode(reg, own_anchors, box_format), targets, kind=box_loss, box_format=box_format)
     )
     l1 = total((reg - _encode(targets, own_anchors, box_format)).abs().sum(-1)) if use_l1 else torch.zeros_like(boxes)
 
     # The BCE against a target t is softplus(x) - t * x, and t is the IoU at the label and 0 elsewhere.
-    logits = at_positives(pred_cls, index).float()
-    labels, iou = (at_positives(field[..., None], index) for field in (assignment.labels, assignment.iou))
-    classes = total(softplus(logits).sum(-1) - (logits.gather(-1, labels) * iou).squeeze(-1))
+    logits, labels = only(is_real, rows_at(pred_cls, index)), assignment.labels.gather(-1, index).clamp_(min=0)
+    hits = logits.gather(-1, labels[..., None]).squeeze(-1) * assignment.iou.gather(-1, index)
+    classes = total(softplus(logits).sum(-1) - hits)
 
-    obj = pred_obj.reshape(assignment.foreground.shape).float()
-    objectness = softplus(torch.where(assignment.foreground, -obj, obj)).sum() * scale
+    # At a gamma of 0 the focal kernel is a BCE, several times as fast as torch's.
+    obj = pred_obj.reshape(*assignment.labels.shape, 1)
+    objectness = focal_sums(obj, assignment.labels.clamp(max=0), None, 1.0, 1.0, 0.0).sum() * scale
     return YoloxLoss(boxes + objectness + classes + l1, boxes, objectness, classes, l1, assignment)
 
 

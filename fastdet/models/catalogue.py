@@ -30,7 +30,7 @@ class Entry(NamedTuple):
     options: tuple[str, ...] = ()
     recipe: Mapping[str, Any] = {}  # where its training differs from YOLOX-s's
     score_threshold: float = 0.01
-    extends: str | None = None  # a model whose weights it can start from
+    extends: tuple[str, ...] = ()  # the models whose weights it can start from
     is_two_stage: bool = False
     has_masks: bool = False
 
@@ -55,7 +55,7 @@ def _two_stage(make: Callable[..., Detector], iou: float, score: float, *options
     return entry._replace(is_two_stage=True)
 
 
-def _rcnn(design: Design, extends: str | None = None) -> Entry:
+def _rcnn(design: Design, *extends: str) -> Entry:
     return _two_stage(partial(Rcnn, design=design), 0.5, 0.05)._replace(has_masks=design.masks, extends=extends)
 
 
@@ -74,7 +74,7 @@ _YOLOXES = {
 CATALOGUE = {
     **_YOLOXES,
     **{
-        f"{name}-e2e": entry._replace(make=partial(entry.make, end_to_end=True), iou_threshold=1.0, extends=name)
+        f"{name}-e2e": entry._replace(make=partial(entry.make, end_to_end=True), iou_threshold=1.0, extends=(name,))
         for name, entry in _YOLOXES.items()
     },
     **{
@@ -82,8 +82,8 @@ CATALOGUE = {
         for depth in (18, 34, 50, 101)
     },
     "retinanet": _on_a_pyramid(RetinaNet, 0.5, 0.05),
-    "ghm": _on_a_pyramid(Ghm, 0.5, 0.05)._replace(extends="retinanet"),
-    "fsaf": _on_a_pyramid(Fsaf, 0.5, 0.05, clip=10.0)._replace(extends="fsaf-free"),
+    "ghm": _on_a_pyramid(Ghm, 0.5, 0.05)._replace(extends=("retinanet",)),
+    "fsaf": _on_a_pyramid(Fsaf, 0.5, 0.05, clip=10.0)._replace(extends=("fsaf-free",)),
     "fsaf-free": _on_a_pyramid(FreeFsaf, 0.5, 0.05, clip=10.0),
     "foveabox": _on_a_pyramid(FoveaBox, 0.5, 0.05),
     "vfnet": _on_a_pyramid(VarifocalNet, 0.6, 0.05),
@@ -92,11 +92,13 @@ CATALOGUE = {
     "atss": _on_a_pyramid(Atss, 0.6, 0.01),
     "ota": _on_a_pyramid(Ota, 0.6, 0.01),
     "faster-rcnn": _rcnn(Design()),
-    "mask-rcnn": _rcnn(Design(masks=True, low_quality=True), extends="faster-rcnn"),
+    "mask-rcnn": _rcnn(Design(masks=True, low_quality=True), "faster-rcnn"),
     "cascade-rcnn": _rcnn(_CASCADE),
-    "cascade-mask-rcnn": _rcnn(_CASCADE._replace(masks=True), extends="cascade-rcnn"),
+    "cascade-mask-rcnn": _rcnn(_CASCADE._replace(masks=True), "cascade-rcnn"),
     "grid-rcnn": _two_stage(GridRcnn, 0.3, 0.03, epochs=25),
-    "htc": _two_stage(HybridTaskCascade, 0.5, 0.001, "semantic")._replace(has_masks=True, extends="cascade-rcnn"),
+    "htc": _two_stage(HybridTaskCascade, 0.5, 0.001, "semantic")._replace(
+        has_masks=True, extends=("cascade-rcnn", "cascade-mask-rcnn")
+    ),
 }
 NAMES = tuple(CATALOGUE)
 MOST_CLASSES = 100_000

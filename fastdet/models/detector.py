@@ -47,6 +47,9 @@ class Targets(NamedTuple):
 class MaskedDetections(Detections):
     masks: Tensor  # [B, D, 28, 28] float32, probabilities across each box; padding is 0
 
+    def unpadded_masks(self) -> list[Tensor]:
+        return [own[:count] for own, count in zip(self.masks, self.counts.tolist(), strict=True)]
+
     @classmethod
     def of(cls, found: Detections, masks: Tensor) -> "MaskedDetections":
         masked = cls._make(found)

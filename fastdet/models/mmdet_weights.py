@@ -1,5 +1,6 @@
 """The weights of MMDetection's detectors, under this package's names."""
 
+import logging
 import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -101,6 +102,10 @@ def convert(state: Mapping[str, Tensor], meta: Any) -> Converted:
             tensors = _converted(tensors, name)
             classes = tensors["head.cls.bias"].numel() * 4 // tensors["head.reg.bias"].numel()
         tensors = _with_backbone_buffers(tensors, model.get("data_preprocessor") or config["img_norm_cfg"])
+        if test.get("nms", {}).get("type", "nms") != "nms":
+            logging.getLogger("fastdet").warning(
+                "the checkpoint's config asks for %.40r, but fastdet runs plain NMS", test["nms"]["type"]
+            )
         iou = test.get("nms", {}).get("iou_threshold") or test.get("nms", {}).get("iou_thr")
         names = (meta.get("dataset_meta") or {}).get("classes") or meta.get("CLASSES")
         names = list(map(str, names)) if isinstance(names, list | tuple) and len(names) == classes else None

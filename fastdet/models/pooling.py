@@ -10,6 +10,7 @@ from torch.nn.functional import pad
 from fastdet.backends import launch_on_cpu
 from fastdet.losses.deltas import clipped
 from fastdet.losses.sampling import Rois
+from fastdet.models.products import is_plain_float32
 
 FINEST_SCALE = 56  # a RoI moves up a level at twice this side, and at each doubling
 
@@ -23,6 +24,7 @@ class Pooler:
     def __init__(self, levels: Sequence[Tensor], stride: int) -> None:
         """`stride` is that of the first level, and the others halve exactly."""
         self.stride, self.levels, (self.height, width) = stride, len(levels), levels[0].shape[2:]
+        self.dtype = levels[0].dtype
         self.size = self.height * stride, width * stride
         bordered = (pad(level, (1, 1, 1, 1), "replicate") for level in levels)
         stacked = torch.cat([pad(level, (0, width + 2 - level.shape[3])) for level in bordered], 2)
@@ -36,10 +38,14 @@ class Pooler:
         boxes = (clipped(rois.boxes, self.size) * (shrink / self.stride)).to(self.map.dtype) + 1
         boxes[:, 1::2] += 2 * self.height * (1 - shrink) + 2 * level  # the rows above
         regions = torch.cat([rois.images[:, None], boxes], 1)
-        if self.map.is_cpu and self.map.dtype is torch.float32 and not torch.compiler.is_compiling():
-            pooled: Tensor = _WithFastGradient.apply(self.map, self.planar.detach(), regions, side)
-            return pooled
-        return _roi_align(self.planar, regions, side)
+        with torch.autocast("cpu", enabled=False):
+            is_fast = is_plain_float32(self.map)
+        pooled: Tensor = (
+            _WithFastGradient.apply(self.map, self.planar.detach(), regions, side)
+            if is_fast
+            else _roi_align(self.planar, regions, side)
+        )
+        return pooled.to(self.dtype)
 
 
 def _roi_align(planar: Tensor, regions: Tensor, side: int) -> Tensor:

@@ -12,6 +12,7 @@ def is_plain_float32(x: Tensor) -> bool:
     """Whether it is on the CPU, with no compiler, tracer, transform or lower precision in the way."""
     return (
         not (torch.compiler.is_compiling() or torch._C._is_tracing() or under_forward_mode())
+        and not torch._C._len_torch_dispatch_stack()  # a mode would not see the kernels, and its tensors may be fake
         and x.is_cpu
         and x.dtype is torch.float32
         and not torch.is_autocast_enabled("cpu")
@@ -29,7 +30,8 @@ def product(x: Tensor, weight: Tensor) -> Tensor:  # [M, K], [N, K] -> [M, N], w
 
 class Linear(nn.Linear):
     def forward(self, x: Tensor) -> Tensor:  # [M, K]
-        y: Tensor = _Product.apply(x, self.weight) + self.bias if is_plain_float32(x) else super().forward(x)
+        is_plain = is_plain_float32(x) and is_plain_float32(self.weight)
+        y: Tensor = _Product.apply(x, self.weight) + self.bias if is_plain else super().forward(x)
         return y
 
 

@@ -64,5 +64,11 @@ class PyramidDetector(DenseDetector):
 
 def explanation_of(points: Tensor, boxes: Tensor, gt_index: Tensor) -> Explanation:
     """Where there is no k, it is the number of positives, and the candidates are the anchors inside the box."""
-    positives = gt_index == torch.arange(len(boxes), device=boxes.device)[:, None]
-    return Explanation(points, candidate_masks(points, boxes)[0] | positives, positives.sum(1), gt_index)
+    candidates, positives = (
+        torch.zeros(len(boxes), len(points), dtype=torch.bool, device=points.device),
+        (gt_index >= 0).nonzero()[:, 0],
+    )
+    for own, part in zip(candidates.split(16), boxes.split(16), strict=True):
+        own.copy_(candidate_masks(points, part)[0])
+    candidates[gt_index[positives], positives] = True
+    return Explanation(points, candidates, gt_index[positives].bincount(minlength=len(boxes)), gt_index)

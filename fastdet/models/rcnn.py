@@ -85,12 +85,12 @@ class Rcnn(Detector):
         return Pooler(levels[:-1], rpn.STRIDES[0]), {}
 
     def loss(self, images: Tensor, targets: Targets, masks: Masks | None = None) -> dict[str, Tensor]:
-        if self.design.masks and masks is None:
+        if self.design.masks and not isinstance(masks, Masks):
             raise ValueError(f"{self.description.model} learns masks; pass them as loss(images, targets, Masks(...))")
         levels, size = self(images), (images.shape[2], images.shape[3])
         deltas, logits = self.rpn(levels)
         truth, proposals, parts = self.learn_proposals(deltas, logits, size, targets)
-        masks = checked_masks(masks, truth, size) if masks and self.design.masks else None
+        masks = checked_masks(masks, truth, size) if self.design.masks and masks else None
         pool, own = self.pooler(levels, masks)
         lesson, parts = Lesson(pool, size, truth, masks), parts | own
         for number, stage in enumerate(self.design.stages):

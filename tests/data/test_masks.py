@@ -83,8 +83,7 @@ def test_stuff_maps_follow_their_images_and_keep_their_palettes_numbers(tmp_path
     folder, classes = shapes.triangles(tmp_path, 1, "polygons"), np.full((shapes.HEIGHT, shapes.WIDTH), 255, np.uint8)
     classes[:, :24], classes[32:, 24:] = 182, 0
     (path := folder / "stuffthingmaps" / "train" / "0.png").parent.mkdir(parents=True)
-    with pytest.raises(FileNotFoundError, match=r"1 of the 1 images .* have no map in stuffthingmaps/"):
-        batch_of(folder, (64, 80), stuff=True)
+    assert read_all(folder, [])["train"].stuff_maps == []  # the folder may be another data set's
     (image := Image.fromarray(classes)).putpalette(bytes(reversed(range(256))) * 3)
     image.save(path)
     cells = batch_of(folder, (80, 80), PLAIN._replace(flip=1), stuff=True).masks.semantic[0]
@@ -124,7 +123,12 @@ def test_any_json_is_a_mask_or_is_refused(value):
 
 @pytest.mark.parametrize(
     ("mask", "message"),
-    [({"size": [80, 64], "counts": [5120]}, "its size is"), ({"counts": [9]}, "add up to 9"), ([[1, 2, 3]], "reshape")],
+    [
+        ({"size": [80, 64], "counts": [5120]}, "its size is"),
+        ({"counts": [9]}, "add up to 9"),
+        ([[1, 2, 3]], "in pairs"),
+        ([[60, 44, 16, 16]], "three points"),
+    ],
 )
 def test_a_damaged_mask_is_named_by_check_and_by_training(tmp_path, mask, message):
     content = json.loads((path := shapes.triangles(tmp_path, 1, "polygons") / "train" / "labels.json").read_text())
@@ -132,5 +136,15 @@ def test_a_damaged_mask_is_named_by_check_and_by_training(tmp_path, mask, messag
     path.write_text(json.dumps(content))
     (problem,) = engine.check(tmp_path).problems
     assert ("0.png" in problem.message, message in problem.message) == (True, True)
-    with pytest.raises(ValueError, match=rf"object 2 of .*0\.png is unusable.*{message}"):
-        batch_of(tmp_path, (64, 80))
+    with pytest.raises(ValueError, match=rf"the object at .60, 44, 16, 16. in 0\.png is unusable.*{message}"):
+        engine.train(tmp_path, model="mask-rcnn", out=tmp_path / "run")
+    assert not (tmp_path / "run").exists()
+
+
+def test_stuff_maps_are_no_images_and_none_may_be_missing(tmp_path):
+    (maps := shapes.triangles(tmp_path, 2, "yolo") / "stuffthingmaps" / "train").mkdir(parents=True)
+    Image.new("L", (shapes.WIDTH, shapes.HEIGHT)).save(maps / "0.png")
+    dataset = read_all(tmp_path, [])["train"]
+    assert len(dataset.image_ids) == 2
+    with pytest.raises(FileNotFoundError, match=r"1 of the 2 images .* needs .*stuffthingmaps/train/1\.png"):
+        Sources(dataset, (64, 64), cache=False, masks=True, stuff=True)

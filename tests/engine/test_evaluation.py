@@ -134,5 +134,12 @@ def test_an_object_without_a_mask_is_neither_hit_nor_missed(tmp_path, caplog, de
     assert score(tmp_path, found, content).metrics["mask_AP"] == pytest.approx(1)
     assert "1 objects" in caplog.text
     assert score(tmp_path, found[:4], content).metrics["mask_AP"] < 0.5
-    with pytest.raises(ValueError, match=r"detection with id .* is unusable: it has no 'segmentation'"):
-        score(tmp_path, [found[1], {key: found[2][key] for key in found[2].keys() - {"segmentation"}}], content)
+    metrics = score(tmp_path, [item | {"segmentation": []} for item in found[:4]] + found[4:], content).metrics
+    assert metrics["mask_AP"] < 0.5 < 0.99 < metrics["AP"]
+
+
+def test_masks_that_the_labels_cannot_score_are_passed_over(tmp_path):
+    content = labels()
+    found = [item | {"score": 0.5, "segmentation": {"size": [3, 3], "counts": [9]}} for item in content["annotations"]]
+    metrics = score(tmp_path, found, content).metrics
+    assert (metrics["AP"], "mask_AP" in metrics) == (pytest.approx(1), False)

@@ -159,3 +159,9 @@ def test_the_sampler_is_even_and_keeps_its_quotas():
     assert sample.boxes.flatten(0, 1).unique(dim=0, return_counts=True)[1].tolist() == pytest.approx(
         [1500] * 24, abs=110
     )
+
+
+@pytest.mark.parametrize("name", ["grid-rcnn", "htc"])
+def test_it_predicts_when_cast_to_bfloat16(name):
+    found = build(name).eval().bfloat16().predict(torch.rand(1, 3, 64, 64) * 255, max_detections=2)
+    assert (found.counts.item(), found.boxes.dtype) == (2, torch.float32)

@@ -2,6 +2,7 @@ import io
 
 import pytest
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 from fastdet.models.winograd import Conv3x3, convolve
 
@@ -38,3 +39,12 @@ def test_it_does_all_that_a_convolution_does():
         derivatives(conv), derivatives(lambda x: torch.conv2d(x, conv.weight, conv.bias, padding=1)), strict=True
     )
     assert max((own - expected).norm() / expected.norm() for own, expected in pairs) < 1e-5
+
+
+def test_a_mode_sees_a_plain_convolution():
+    conv, x = Conv3x3(128, 64), torch.randn(1, 128, 32, 32)
+    with FlopCounterMode(display=False) as counter:
+        conv(x)
+    assert counter.get_total_flops() == 2 * 32 * 32 * conv.weight.numel()
+    with torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True):
+        assert conv(torch.zeros(1, 128, 32, 32)).shape == (1, 64, 32, 32)

@@ -70,8 +70,8 @@ def _restoring(function, outputs, boxes):
 
 def yolox(require, scene, score_threshold):
     """It has no cap. Rows are box, objectness, class score, label."""
-    outputs, postprocess = yolox_outputs(scene), peer(require, "yolox.utils").postprocess
-    return _restoring(lambda x: postprocess(x, x.shape[-1] - 5, score_threshold, 0.65), outputs, outputs[..., :4])
+    outputs, utils = yolox_outputs(scene), peer(require, "yolox.utils")
+    return _restoring(lambda x: utils.postprocess(x, x.shape[-1] - 5, score_threshold, 0.65), outputs, outputs[..., :4])
 
 
 def ultralytics(require, scene, score_threshold, agnostic=False):

@@ -1,0 +1,86 @@
+"""Tables and a chart of the benchmarks' results.
+
+`python -m benchmarks.report` rewrites those of the docs from results.csv, which `pytest --save-results` updates.
+"""
+
+import collections
+import csv
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+RESULTS, DOCS = Path(__file__).with_name("results.csv"), Path(__file__).parents[1] / "docs"
+OURS, PATCHED = "fastdet", "fastdet, patched in"
+
+
+class Timing(NamedTuple):
+    table: str
+    row: str
+    contender: str
+    seconds: float
+    target: float = 0  # the least ratio over fastdet; if negative, minus the greatest
+    patched_target: float = 0
+    limit: float = 0  # the most seconds
+    mebibytes: float = 0
+
+
+def read():
+    with RESULTS.open(newline="", encoding="utf-8") as file:
+        return [Timing(*row[:3], *map(float, row[3:])) for row in list(csv.reader(file))[1:]]
+
+
+def save(timings):
+    """Replace the rows that were timed again, so that a ratio is always of one run."""
+    rows = collections.defaultdict(list)
+    for timing in read() if RESULTS.exists() else []:
+        rows[timing[:2]].append(timing)
+    for key in dict.fromkeys(timing[:2] for timing in timings):
+        rows[key] = [timing for timing in timings if timing[:2] == key]
+    with RESULTS.open("w", newline="", encoding="utf-8") as file:
+        (writer := csv.writer(file, lineterminator="\n")).writerow(Timing._fields)
+        writer.writerows([*own[:3], *(f"{value:.4g}" for value in own[3:])] for row in rows.values() for own in row)
+
+
+def duration(seconds):
+    value, unit = (seconds * 1e6, "µs") if seconds < 1e-3 else (seconds * 1e3, "ms") if seconds < 10 else (seconds, "s")
+    return f"{value:,.{0 if value >= 100 else 1 if value >= 10 else 2}f} {unit}"
+
+
+def ratio_text(ratio, target=0):
+    text = f"{ratio:,.{0 if ratio >= 10 else 1 if ratio >= 2.1 else 2}f}x"
+    return f"**{text}**" if ratio < target or ratio > -target > 0 else text
+
+
+def cell(own, row):
+    measured = duration(own.seconds) + (f", {own.mebibytes:,.0f} MiB" if own.mebibytes else "")
+    if own.contender.startswith(OURS) or OURS not in row:
+        return f"**{measured}**" if own.seconds > own.limit > 0 else measured
+    pairs = (OURS, own.target), (PATCHED, own.patched_target)
+    ratios = (ratio_text(own.seconds / row[ours].seconds, target) for ours, target in pairs if ours in row)
+    return f"{measured} ({'; '.join(ratios)})"
+
+
+def tables(timings):
+    """Give each in Markdown, by its name. What misses its target is bold."""
+    grouped, texts = collections.defaultdict(lambda: collections.defaultdict(dict)), {}
+    for timing in timings:
+        grouped[timing.table][timing.row][timing.contender] = timing
+    for table, rows in grouped.items():
+        columns = list(dict.fromkeys(contender for row in rows.values() for contender in row))
+        lines = [[name, *(cell(row[key], row) if key in row else "" for key in columns)] for name, row in rows.items()]
+        head, *body = (f"| {' | '.join(line)} |\n" for line in [[table, *columns], *lines])
+        texts[table] = "".join([head, f"|---|{'---:|' * len(columns)}\n", *body])
+    return texts
+
+
+def with_tables(page, timings):
+    texts = tables(timings)
+    return re.sub(r"^\| (.+?) \|.*\n(?:\|.*\n)*", lambda old: texts.get(old[1], old[0]), page, flags=re.MULTILINE)
+
+
+if __name__ == "__main__":
+    from benchmarks.figures import draw_assignment, draw_speed
+
+    (page := DOCS / "performance.md").write_text(with_tables(page.read_text("utf-8"), read()), "utf-8")
+    draw_speed(read(), DOCS / "speed.svg")
+    draw_assignment(DOCS / "simota.svg")
