@@ -1,36 +1,27 @@
 """The one-stage family beside MMDetection's, from the same weights."""
 
-import dataclasses
 import functools
 
 import pytest
 import torch
 
 import fastdet
-from benchmarks.test_train import published
-from fastdet import engine, models
+from benchmarks.beside_mmdet import SIZE, mosaics, training_steps, twin_of
+from fastdet import models
 from fastdet.data.batches import Batch
-from fastdet.data.memory import ANY_SIZE, keep_freed_memory
-from fastdet.engine.learner import Learner
-from tests import batches
 from tests.inputs import in_float32
 from tests.peers.frameworks import peer
 from tests.peers.one_stage import CONFIGS, OneStage, named_losses, samples
 
-SIZE = 512
 each_model = pytest.mark.parametrize("name", [name for name in CONFIGS if "," not in name])
 
 
 @pytest.fixture
 def pair(require, real_data, tmp_path, device, name):
     peer(require, "mmdet")
-    keep_freed_memory(ANY_SIZE)  # as our trainer does, and here for both
-    batch = batches.coco_mosaics(real_data("coco_photos"), 2, SIZE)
-    batch = batch._replace(boxes=[boxes + torch.rand_like(boxes) / 4 for boxes in batch.boxes]).to(device)  # no ties
+    batch = mosaics(real_data, device)
     theirs = OneStage(name, 80, batch._replace(images=batch.images[..., :256, :256]))
-    ours = engine.load(path := theirs.save(tmp_path / "weights.pth")).to(device).train()
-    path.unlink()
-    return ours, theirs, batch
+    return twin_of(theirs, tmp_path, device), theirs, batch
 
 
 def padded(batch):
@@ -65,31 +56,11 @@ def test_labelling_and_loss(pair, race_together, device, name):
 
 @each_model
 def test_training_step(pair, race_together, device, name):
-    """In float32 and at a rate of 0, so that every round has the same weights."""
     ours, theirs, batch = pair
-    recipe = dataclasses.replace(published(precision="float32"), freeze=2, clip=35.0, ema=0.0)
-    learner, whole = (
-        Learner(ours, recipe, torch.device(device)),
-        Batch(batch.images.byte().contiguous(memory_format=torch.channels_last), *padded(batch)),
-    )
-    optimizer = torch.optim.SGD([weight for weight in theirs.model.parameters() if weight.requires_grad], 0, 0.9)
-
-    def fast():
-        return sum(learner.step([whole], 0, 1).values())
-
-    def stock():
-        optimizer.zero_grad()
-        (total := sum(theirs.losses(batch).values())).backward()
-        optimizer.step()
-        return total.detach()
-
-    torch.testing.assert_close(fast(), stock(), rtol=1e-4 if device == "cpu" else 2e-2, atol=0)
+    runs = training_steps(ours, Batch(batch.images, *padded(batch)), theirs, batch, device)
+    torch.testing.assert_close(*(run() for run in runs.values()), rtol=1e-4 if device == "cpu" else 2e-2, atol=0)
     race_together(
-        f"A step with ResNet-50, 2 images of {SIZE} px",
-        name,
-        {"fastdet": fast, "mmdet": stock},
-        device=device,
-        target=1.5 if device == "cpu" else None,
+        f"A one-stage step, 2 images of {SIZE} px", name, runs, device=device, target=1.5 if device == "cpu" else None
     )
 
 

@@ -1,34 +1,32 @@
 """The two-stage detectors beside MMDetection's, from the same weights."""
 
-import dataclasses
+import functools
+import json
+import tracemalloc
 
+import numpy as np
 import pytest
 import torch
 
-from benchmarks.test_train import published
+from benchmarks.beside_mmdet import SIZE, mosaics, training_steps, twin_of
+from benchmarks.measure import peak_bytes
 from fastdet import engine
-from fastdet.data.batches import Batch
-from fastdet.data.memory import ANY_SIZE, keep_freed_memory
-from fastdet.engine.learner import Learner
+from fastdet.data.batches import Batch, Request, Sources, make_batch
+from fastdet.data.reading import read_split
 from tests import batches
+from tests.data.test_augmentation import PLAIN
 from tests.peers.frameworks import peer
 from tests.peers.one_stage import samples
 from tests.peers.two_stage import CONFIGS, MaskedBatch, TwoStage, named_losses, sample_alike
-
-SIZE = 512
 
 
 @pytest.fixture
 def pair(require, real_data, tmp_path, device, name):
     peer(require, "mmdet")
-    keep_freed_memory(ANY_SIZE)  # as our trainer does, and here for both
-    batch = batches.coco_mosaics(real_data("coco_photos"), 2, SIZE)
-    batch = batch._replace(boxes=[boxes + torch.rand_like(boxes) / 4 for boxes in batch.boxes]).to(device)  # no ties
+    batch = mosaics(real_data, device)
     corner = batches.Batch(batch.images[:1, :, :128, :128], [batch.boxes[0] / 4], batch.labels[:1])
     theirs = TwoStage(name, 80, MaskedBatch.of(corner))
-    ours = engine.load(path := theirs.save(tmp_path / "weights.pth")).to(device).train()
-    path.unlink()
-    return ours, theirs, MaskedBatch.of(batch)
+    return twin_of(theirs, tmp_path, device), theirs, MaskedBatch.of(batch)
 
 
 def assert_alike(fast, stock, device):
@@ -68,23 +66,38 @@ def test_proposals_and_labelling(pair, race_together, device, name):
 
 @pytest.mark.parametrize("name", CONFIGS)
 def test_training_step(pair, race_together, device, name):
-    """In float32 and at a rate of 0, so that every round has the same weights."""
     ours, theirs, batch = pair
-    recipe = dataclasses.replace(published(precision="float32"), freeze=2, clip=35.0, ema=0.0)
-    learner, (images, targets, masks) = Learner(ours, recipe, torch.device(device)), batch.ours()
+    images, targets, masks = batch.ours()
     frames = images.new_tensor([0, 0, SIZE, SIZE]).expand_as(targets.boxes)
-    whole = Batch(images.byte().contiguous(memory_format=torch.channels_last), *targets, masks._replace(frames=frames))
-    optimizer = torch.optim.SGD([weight for weight in theirs.model.parameters() if weight.requires_grad], 0, 0.9)
+    runs = training_steps(ours, Batch(images, *targets, masks._replace(frames=frames)), theirs, batch, device)
+    assert_alike(*runs.values(), device)
+    race_together(
+        f"A two-stage step, 2 images of {SIZE} px", name, runs, device=device, target=1.3 if device == "cpu" else None
+    )
 
-    def fast():
-        return sum(learner.step([whole], 0, 1).values())
 
-    def stock():
-        optimizer.zero_grad()
-        (total := sum(theirs.losses(batch).values())).backward()
-        optimizer.step()
-        return total.detach()
-
-    assert_alike(fast, stock, device)
-    runs, target = {"fastdet": fast, "mmdet": stock}, 1.3 if device == "cpu" else None
-    race_together(f"A step with ResNet-50, 2 images of {SIZE} px", name, runs, device=device, target=target)
+def test_memory_on_crowded_images(note, real_data, tmp_path):
+    """Through `train` and `predict`. Whole masks would take a byte for each object and pixel."""
+    dataset = read_split(data := real_data("nuclei/annotations/instances_crowded.json"))
+    fullest = int(np.bincount(dataset.objects.image).argmax())
+    for size in 640, 2048:
+        request = Request((0,), range(1), [fullest], (size, size), PLAIN)
+        sources = Sources(dataset, (size, size), cache=False, masks=True)
+        tracemalloc.start()
+        objects = make_batch(sources.__getitem__, sources.count, 114, request).labels.numel()
+        mib = tracemalloc.get_traced_memory()[1] / 2**20
+        tracemalloc.stop()
+        note(f"A sample of {objects} masks at {size} px: {mib:.0f} MiB at the peak")
+        assert mib < objects * size**2 / 2**20 / 8
+    run = engine.train(data, model="mask-rcnn", backbone="resnet18", out=tmp_path / "run", epochs=1, batch=1, size=640)
+    for count in 40, 400:
+        options = {"score": 0, "nms": 1, "max_detections": count, "out": tmp_path / str(count), "device": "cpu"}
+        tracemalloc.start()
+        mib = (
+            peak_bytes(functools.partial(engine.predict, dataset.image_paths()[fullest], run.last, **options), "cpu")
+            / 2**20
+        )
+        others = tracemalloc.get_traced_memory()[1] / 2**20
+        tracemalloc.stop()
+        note(f"Predicting, drawing and saving {count} masks: {mib:.0f} MiB of torch's, and {others:.0f} MiB besides")
+        assert len(json.loads((options["out"] / "detections.json").read_text())[0]["detections"]) == count

@@ -6,7 +6,7 @@
 namespace fastdet::cuda {
 namespace {
 
-__global__ void __launch_bounds__(kBoxThreads)
+__global__ void __launch_bounds__(kBoxThreads, 4)
     match_boxes(const Atss op, const Scratch scratch, Picks* all_picks, Pick* lists) {
   const BoxSearch search = own_box(op, scratch);
   const Target<float>& target = search.truth.target;
@@ -37,7 +37,8 @@ __global__ void __launch_bounds__(kBoxThreads)
   }
 }
 
-__global__ void __launch_bounds__(kChunk) write_results(const Atss op, const Scratch scratch, const Picks* all_picks) {
+__global__ void __launch_bounds__(kChunk, 3)
+    write_results(const Atss op, const Scratch scratch, const Picks* all_picks) {
   const Slot slot(scratch);
   const auto least = [&](const Target<float>& target, const Place& place) {
     return least_contest_cost(op, target, place);

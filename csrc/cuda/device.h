@@ -85,7 +85,7 @@ template <class T> struct alignas(16) Aligned {
   T value;
 };
 
-// ---- Launching
+// ---- Launching. Where a kernel's __launch_bounds__ names few blocks, ptxas would spill registers to fit more.
 
 inline void check(cudaError_t status) {
   if (status == cudaSuccess) return;

@@ -52,7 +52,7 @@ template <class Real> __global__ void __launch_bounds__(kBoxThreads) claim_ancho
 }
 
 template <class Real>
-__global__ void __launch_bounds__(kThreads) write_results(const DynamicK op, const int32_t* claims) {
+__global__ void __launch_bounds__(kThreads, 3) write_results(const DynamicK op, const int32_t* claims) {
   const int64_t anchors = op.cost.size[2], row = block_index() * kThreads + thread_index();
   if (row < op.cost.size[0] * anchors) write_claim<Real>(op, row / anchors, row % anchors, claims[row]);
 }

@@ -18,7 +18,6 @@ __global__ void __launch_bounds__(kBoxThreads)
   });
 }
 
-// Left to itself, ptxas spills a register to fit a sixth block on a multiprocessor.
 __global__ void __launch_bounds__(kChunk, 4)
     write_results(const MaxIou op, const Scratch scratch, const Favourite* favourites) {
   const Slot slot(scratch);

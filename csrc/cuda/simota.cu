@@ -5,7 +5,7 @@
 namespace fastdet::cuda {
 namespace {
 
-__global__ void __launch_bounds__(kChunk) prepare(const Simota op, const Scratch scratch, const ClassCache cache) {
+__global__ void __launch_bounds__(kChunk, 3) prepare(const Simota op, const Scratch scratch, const ClassCache cache) {
   const Slot slot(scratch);
   const float obj = slot.index < op.pred_boxes.size[1] ? read_objectness(op, slot.image, slot.index) : 0;
   store_pooled_anchor(op, scratch, slot, op.center_radius, [&](const auto& where, const Target<float>& target) {
@@ -39,7 +39,7 @@ FASTDET_DEVICE int32_t settle_contests(const Simota& op, const Scratch& scratch,
   return Order::index(best);
 }
 
-__global__ void __launch_bounds__(kChunk) write_results(const Simota op, const Scratch scratch) {
+__global__ void __launch_bounds__(kChunk, 3) write_results(const Simota op, const Scratch scratch) {
   const Slot slot(scratch);
   int32_t box = scratch.claims[slot.row];
   if (sync_block_any(box == kContested)) {

@@ -78,8 +78,16 @@ struct BoxMatcher : BoxSearch {
   }
 };
 
-// Five blocks a multiprocessor is the most that ptxas fits without spilling registers.
-__global__ void __launch_bounds__(kBoxThreads, 5)
+// The most blocks a multiprocessor that ptxas fits without spilling registers.
+#if __CUDA_ARCH__ == 900
+constexpr int kResidentBlocks = 5;
+#elif __CUDA_ARCH__ == 1000
+constexpr int kResidentBlocks = 3;
+#else
+constexpr int kResidentBlocks = 4;
+#endif
+
+__global__ void __launch_bounds__(kBoxThreads, kResidentBlocks)
     match_boxes(const Simota op, const Scratch scratch, const ClassCache cache) {
   const BoxMatcher matcher{own_box(op, scratch), op, cache};
   if (!takes_part(matcher.truth.target)) return;

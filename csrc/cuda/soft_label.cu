@@ -7,15 +7,14 @@
 namespace fastdet::cuda {
 namespace {
 
-__global__ void __launch_bounds__(kChunk) prepare(const SoftLabel op, const Scratch scratch, float* miss_sums) {
+__global__ void __launch_bounds__(kChunk, 3) prepare(const SoftLabel op, const Scratch scratch, float* miss_sums) {
   const Slot slot(scratch);
   store_pooled_anchor(op, scratch, slot, kOneStride,
                       [](const auto& where, const Target<float>& target) { return in_box(where, target); });
   miss_sums[slot.row] = kUnknownSum;
 }
 
-// Left to itself, ptxas spills registers to fit more blocks on a multiprocessor.
-__global__ void __launch_bounds__(kBoxThreads, 5)
+__global__ void __launch_bounds__(kBoxThreads, 3)
     match_boxes(const SoftLabel op, const Scratch scratch, float* miss_sums) {
   const BoxSearch search = own_box(op, scratch);
   if (!takes_part(search.truth.target)) return;
@@ -31,7 +30,10 @@ __global__ void __launch_bounds__(kBoxThreads, 5)
       const bool wants_sum = sum < 0 && cost.rest <= best.cost_limit(true);
       const auto fold = fold_classes<MissSum<float>>(op.pred_cls, search.image, wants_sum, anchor, -kInfinity, 0,
                                                      [](MissSum<float>& own, const ClassRun& run, float) {
-                                                       for (float logit : run.scores) own.add(logit);
+
+#pragma unroll
+                                                       for (int i = 0; i < kClassesInFlight; ++i)
+                                                         own.add(run.scores[i]);
                                                      });
       if (wants_sum) store_relaxed(miss_sums + search.row_of(anchor), sum = fold.sum);
       return only_if(sum >= 0, cost.total(sum));

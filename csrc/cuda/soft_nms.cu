@@ -20,7 +20,7 @@ FASTDET_DEVICE Order::Rank lowest_in_warp(Order::Rank rank) {
   return reduce(rank, [](Order::Rank a, Order::Rank b) { return min(a, b); });
 }
 
-__global__ void __launch_bounds__(kThreads) keep_and_decay(const SoftNms op, const Scratch scratch) {
+__global__ void __launch_bounds__(kThreads, 1) keep_and_decay(const SoftNms op, const Scratch scratch) {
   const int32_t total = int32_t(op.boxes.size[1]);
   for (int32_t i = thread_index(); i < total; i += kThreads) {
     const Box<double> box = read_box<double>(op.boxes, 0, i);

@@ -11,7 +11,7 @@ struct Wins {
   int32_t* first;   // [B, G]
 };
 
-__global__ void __launch_bounds__(kBoxThreads)
+__global__ void __launch_bounds__(kBoxThreads, 4)
     match_boxes(const TaskAligned op, const Scratch scratch, const Wins wins) {
   const BoxSearch search = own_box(op, scratch);
   if (thread_index() == 0) wins.first[block_index()] = Win::kEnd;
@@ -24,7 +24,7 @@ __global__ void __launch_bounds__(kBoxThreads)
   });
 }
 
-__global__ void __launch_bounds__(kChunk) record_wins(const TaskAligned op, const Scratch scratch, const Wins wins) {
+__global__ void __launch_bounds__(kChunk, 3) record_wins(const TaskAligned op, const Scratch scratch, const Wins wins) {
   const Slot slot(scratch);
   const Box<float> prediction = scratch.predictions[slot.row].value;
   const int32_t box = settled_claim(

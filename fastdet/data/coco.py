@@ -1,26 +1,17 @@
-"""COCO's annotation and results files."""
+"""COCO's annotation files."""
 
-import array
-import itertools
-import json
-import logging
-import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-import hotcoco.mask
 import numpy as np
-from numpy.typing import NDArray
 
-from fastdet.data.coco_json import as_text, read_json
-from fastdet.data.dataset import Dataset, Id, Objects, Results
+from fastdet.data.coco_json import read_json
+from fastdet.data.coco_records import Places, Record, table_of
+from fastdet.data.dataset import Dataset, Objects
 from fastdet.data.layout import UNSPLIT, files_below, is_named_for, split_of
-from fastdet.data.masks import Rle, as_rle
 from fastdet.data.problems import Problem, refuse_errors
-
-Record = dict[str, Any]
 
 
 def read_coco(data: str | Path, split: str | None = None) -> Dataset:
@@ -65,7 +56,7 @@ def _dataset(path: Path, content: Any, problems: list[Problem]) -> Dataset:
     if _has_dummy_first(categories, content["annotations"]):
         categories = categories[1:]
     image_ids, class_ids = [image["id"] for image in images], [category["id"] for category in categories]
-    image_of, label_of = _Places(image_ids, "image_id", "images"), _Places(class_ids, "category_id", "categories")
+    image_of, label_of = Places(image_ids, "image_id", "images"), Places(class_ids, "category_id", "categories")
 
     def row(item: Record) -> list[float]:
         x, y, width, height = map(float, item["bbox"])
@@ -73,8 +64,8 @@ def _dataset(path: Path, content: Any, problems: list[Problem]) -> Dataset:
         area = width * height if area is None else float(area)
         return [image, label, x, y, width, height, area, int(item.get("iscrowd") or 0)]
 
-    rows, items = _table(path, "annotation", content["annotations"], row, 8, problems)
-    sizes, sized = _table(
+    rows, items = table_of(path, "annotation", content["annotations"], row, 8, problems)
+    sizes, sized = table_of(
         path,
         "image",
         images,
@@ -105,54 +96,6 @@ def _has_dummy_first(categories: list[Record], annotations: list[Any]) -> bool:
         and all(category.get("supercategory") == categories[0].get("name") for category in categories[1:])
         and not any(isinstance(item, dict) and item.get("category_id") == categories[0]["id"] for item in annotations)
     )
-
-
-def read_results(path: str | Path, dataset: Dataset) -> Results:
-    path = Path(path).expanduser()
-    content = read_json(path, Any)
-    if not isinstance(content, list):
-        raise ValueError(f"{path} is not a COCO results file, which is a list of detections")
-    image_of = _Places(dataset.image_ids, "image_id", f"images of {dataset.source}")
-    labels = _Places(dataset.class_ids, "category_id", "categories")
-    has_masks = dataset.has_mask.any() and any(isinstance(item, dict) and item.get("segmentation") for item in content)
-    masks: list[Rle | None] = []
-
-    def row(item: Record) -> list[float]:
-        image, label = image_of[item["image_id"]], labels.get(item["category_id"], -1)
-        mask, box = item.get("segmentation") or None, item.get("bbox")
-        if mask and (has_masks or not box):
-            frame = dataset.sizes[image]
-            mask = as_rle(mask, frame if frame.all() or not isinstance(mask, dict) else mask["size"][::-1])
-        masks.append(mask)
-        x, y, width, height = map(float, hotcoco.mask.to_bbox(mask) if mask and not box else item["bbox"])
-        return [image, label, x, y, width, height, float(item["score"])]
-
-    problems: list[Problem] = []
-    rows, _ = _table(path, "detection", content, row, 7, problems)
-    refuse_errors(problems[:1])
-    if len(unknown := np.flatnonzero(rows[:, 1] < 0)):
-        example = content[unknown[0]]["category_id"]
-        logging.getLogger("fastdet").warning(
-            "%d detections in %s are not scored: %s has no such category, such as %r",
-            len(unknown),
-            path,
-            dataset.source,
-            example,
-        )
-    masks, rows = list(itertools.compress(masks, rows[:, 1] >= 0)), rows[rows[:, 1] >= 0]
-    return Results(
-        rows[:, 0].astype(np.int64), rows[:, 1].astype(np.int64), rows[:, 2:6], rows[:, 6], masks if has_masks else None
-    )
-
-
-def results_json(results: Results, dataset: Dataset) -> str:
-    items = [
-        {"image_id": dataset.image_ids[image], "category_id": dataset.class_ids[label], "bbox": box, "score": score}
-        for image, label, box, score in zip(*(column.tolist() for column in results[:4]), strict=True)
-    ]
-    for item, mask in zip(items, results.masks or (), strict=False):
-        item["segmentation"] = mask
-    return json.dumps(items)
 
 
 def _is_annotation_file(content: Any) -> bool:
@@ -208,39 +151,3 @@ def _in_order(path: Path, records: list[Any], kind: str) -> list[Record]:
     if all(not isinstance(record["id"], str) or record["id"].isdecimal() for record in records):
         return sorted(records, key=lambda record: int(record["id"]))
     return records
-
-
-class _Places(dict[Id, int]):
-    """Each id's place in its list. 7 and "7" are one id."""
-
-    def __init__(self, ids: Sequence[Id], key: str, among: str) -> None:
-        super().__init__({int(id_): place for place, id_ in enumerate(ids) if isinstance(id_, str) and id_.isdecimal()})
-        self.update({spelling: place for place, id_ in enumerate(ids) for spelling in (id_, str(id_))})
-        self.key, self.among = key, among
-
-    def __missing__(self, id_: Id) -> int:
-        raise ValueError(f"its {self.key} {id_!r} is not among the {self.among}")
-
-
-def _table(
-    path: Path,
-    kind: str,
-    items: list[Any],
-    row: Callable[[Record], list[float]],
-    width: int,
-    problems: list[Problem],
-) -> tuple[NDArray[np.float64], list[Record]]:
-    """Give the rows of the usable items, and those items."""
-    rows, usable = array.array("d"), []
-    for number, item in enumerate(items, 1):
-        try:
-            if not math.isfinite(sum(values := row(item))):
-                raise ValueError("it has a number that is not finite")
-        except (KeyError, TypeError, ValueError, OverflowError) as error:
-            name = f"with id {item['id']!r}" if isinstance(item, dict) and "id" in item else f"number {number}"
-            cause = f"it has no {error}" if isinstance(error, KeyError) else f"{error}, in {as_text(item):.200}"
-            problems.append(Problem(path, None, f"the {kind} {name} is unusable: {cause}"))
-        else:
-            rows.fromlist(values)
-            usable.append(item)
-    return np.frombuffer(rows).reshape(-1, width), usable

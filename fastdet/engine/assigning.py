@@ -13,7 +13,7 @@ from fastdet.data.batches import Sources
 from fastdet.data.images import Pixels, letterbox
 from fastdet.data.reading import read_for_training, read_split
 from fastdet.engine.files import check_writable, fresh_folder, replacing
-from fastdet.engine.predictor import input_size
+from fastdet.engine.limits import input_size
 from fastdet.engine.progress import tracked
 from fastdet.engine.runners import choose_device
 from fastdet.engine.weights import Weights, detector_of

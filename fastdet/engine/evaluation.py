@@ -10,12 +10,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fastdet.data.coco import read_results, results_json
+from fastdet.data.coco_results import read_results, results_json
 from fastdet.data.dataset import Dataset, Results
 from fastdet.data.reading import read_split
 from fastdet.data.sources import File, Frame
 from fastdet.engine.files import check_writable, replacing
-from fastdet.engine.predictor import Predictor, check_max_detections
+from fastdet.engine.limits import check_max_detections
+from fastdet.engine.predictor import Predictor
 from fastdet.engine.progress import tracked
 from fastdet.engine.scoring import Evaluation, score
 from fastdet.engine.weights import Weights

@@ -10,12 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastdet.contract.common import check_fraction
 from fastdet.contract.postprocess import Detections
 from fastdet.data.found_mask import Mask
 from fastdet.data.images import Pixels, letterbox
 from fastdet.data.sources import File, Frame, Sources, frame_readers, list_files, prefetched
-from fastdet.engine.runners import Runner, choose_device, open_runner
+from fastdet.engine.limits import MOST_DETECTIONS, SIDES, input_size, postprocess_options
+from fastdet.engine.runners import check_built_in, choose_device, open_runner
 from fastdet.engine.tiling import Window, is_whole, windows
 from fastdet.engine.weights import Weights
 from fastdet.losses.deltas import clipped
@@ -23,9 +23,7 @@ from fastdet.models.catalogue import is_on_a_pyramid
 from fastdet.models.detector import MaskedDetections
 from fastdet.ops.nms import batched_nms
 
-SIDES = range(32, 8193)
 MOST_BATCH_PIXELS = 2**28
-MOST_DETECTIONS = 100_000
 TILE_IOU = 0.65
 
 
@@ -116,7 +114,7 @@ class Predictor:
             agnostic or self._runner.built_in.get("class_agnostic", False),
             min(300, self.most_detections) if max_detections is None else max_detections,
         ) | {"classes": None if classes is None else _labels(classes, description.class_names)}
-        _check_built_in(self._runner, self.options)
+        check_built_in(self._runner, self.options)
 
     def __call__(self, image: Pixels) -> Prediction:
         """Detect in one [H, W, 3] uint8 array, in BGR order as OpenCV gives it."""
@@ -195,32 +193,6 @@ class Predictor:
         return Prediction(frame.file.path, frame.number, width, height, boxes, *found[1:3], names, None, masks)
 
 
-def input_size(size: int | Sequence[int] | None, default: tuple[int, int]) -> tuple[int, int]:
-    sides = default if size is None else (size, size) if isinstance(size, int) else tuple(size)
-    if len(sides) != 2 or any(side not in SIDES for side in sides):
-        raise ValueError(
-            f"size is {size or default} but must be a side, or [height,width], from {SIDES.start} to {SIDES[-1]} pixels"
-        )
-    return sides[0], sides[1]
-
-
-def check_max_detections(max_detections: int) -> None:
-    if not 1 <= max_detections <= MOST_DETECTIONS:
-        raise ValueError(f"max_detections is {max_detections} but must be from 1 to {MOST_DETECTIONS}")
-
-
-def postprocess_options(score: float, nms: float, agnostic: bool, max_detections: int) -> dict[str, Any]:
-    check_fraction("score", score)
-    check_fraction("nms", nms)
-    check_max_detections(max_detections)
-    return {
-        "score_threshold": score,
-        "iou_threshold": nms,
-        "class_agnostic": agnostic,
-        "max_detections": max_detections,
-    }
-
-
 def _labels(classes: Sequence[str | int], names: Sequence[str]) -> list[int]:
     known = {str(label): label for label in range(len(names))} | {
         name.casefold(): label for label, name in enumerate(names)
@@ -229,19 +201,3 @@ def _labels(classes: Sequence[str | int], names: Sequence[str]) -> list[int]:
     if unknown := [name for name in wanted if name not in known]:
         raise ValueError(f"the weights have no class {unknown[0]!r}; theirs are {', '.join(names):.1000}")
     return [known[name] for name in wanted]
-
-
-def _check_built_in(runner: Runner, options: dict[str, Any]) -> None:
-    if not (built_in := runner.built_in):
-        return
-    conflicts = {
-        f"a score under {built_in['score_threshold']}": options["score_threshold"] < built_in["score_threshold"],
-        f"an nms other than {built_in['iou_threshold']}": options["iou_threshold"] != built_in["iou_threshold"],
-        f"more than {built_in['max_detections']} detections": options["max_detections"] > built_in["max_detections"],
-        "agnostic": options["class_agnostic"] != built_in["class_agnostic"],
-        "classes, being agnostic": options["class_agnostic"] and options["classes"] is not None,
-    }
-    if asked := [what for what, conflicts in conflicts.items() if conflicts]:
-        raise ValueError(
-            f"the file was exported with its NMS built in, and cannot give {asked[0]}; export it again, or with --raw"
-        )

@@ -10,7 +10,7 @@ import numpy as np
 from fastdet.contract.common import check_choice, check_fraction
 from fastdet.data.augmentation import Augmentation
 from fastdet.data.batches import Request
-from fastdet.engine.predictor import input_size
+from fastdet.engine.limits import input_size
 from fastdet.models.detector import STRIDE
 
 SHORT_RUN = 20_000  # steps, under which SGD at the published rate has barely begun

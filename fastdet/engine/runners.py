@@ -92,3 +92,19 @@ def _narrowed(
     return Detections._make(
         [*(field[images_index, order] for field in fields), wanted.sum(1).clamp(max=max_detections)]
     )
+
+
+def check_built_in(runner: Runner, options: dict[str, Any]) -> None:
+    if not (built_in := runner.built_in):
+        return
+    conflicts = {
+        f"a score under {built_in['score_threshold']}": options["score_threshold"] < built_in["score_threshold"],
+        f"an nms other than {built_in['iou_threshold']}": options["iou_threshold"] != built_in["iou_threshold"],
+        f"more than {built_in['max_detections']} detections": options["max_detections"] > built_in["max_detections"],
+        "agnostic": options["class_agnostic"] != built_in["class_agnostic"],
+        "classes, being agnostic": options["class_agnostic"] and options["classes"] is not None,
+    }
+    if asked := [what for what, conflicts in conflicts.items() if conflicts]:
+        raise ValueError(
+            f"the file was exported with its NMS built in, and cannot give {asked[0]}; export it again, or with --raw"
+        )

@@ -1,19 +1,19 @@
 """MMDetection: four assigners, YOLOXHead's loss for the whole batch, and mmcv's NMS."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from fastdet.integrations.mmcv_nms import nms_by_class, plain_nms
 from fastdet.integrations.patching import Plan
 from fastdet.integrations.recognition import Stock, find, recognise
 from fastdet.integrations.targets import never_padding, soft_targets
 from fastdet.ops.atss import atss_assign
 from fastdet.ops.max_iou import max_iou_assign
-from fastdet.ops.nms import batched_nms, nms
 from fastdet.ops.simota import simota_assign
 from fastdet.ops.soft_label import dynamic_soft_label_assign
 
@@ -105,8 +105,8 @@ def plan() -> Plan:
             f"{_ATSS}.assign": replacement("atss", _atss, -1e8),
             f"{_MAX_IOU}.assign": replacement("max_iou", _max_iou, None),
             f"{_HEAD}.loss_by_feat": functools.partial(_yolox_loss, is_stock_head),
-            "mmcv.ops.nms:nms": functools.partial(_nms, stock_nms),
-            "mmcv.ops.nms:batched_nms": functools.partial(_batched_nms, stock_nms),
+            "mmcv.ops.nms:nms": functools.partial(plain_nms, stock_nms),
+            "mmcv.ops.nms:batched_nms": functools.partial(nms_by_class, stock_nms),
         },
     )
 
@@ -228,45 +228,3 @@ def _flatten(levels: Sequence[Tensor]) -> Tensor:  # [B, K, H, W] each -> [B, A,
     if levels[0].stride(1) == 1:
         return torch.cat([level.flatten(2).mT for level in levels], 1)
     return torch.cat([level.flatten(2) for level in levels], 2).mT
-
-
-def _nms(
-    helpers: Stock,
-    boxes: Any,
-    scores: Any,
-    iou_threshold: float,
-    offset: int = 0,
-    score_threshold: float = 0,
-    max_num: int = -1,
-    idxs: Tensor | None = None,
-    **_: Any,
-) -> Any:
-    if offset or not (helpers.serves() and isinstance(boxes, Tensor) and isinstance(scores, Tensor)):
-        return NotImplemented
-    kept = nms(boxes, scores, iou_threshold) if idxs is None else batched_nms(boxes, scores, idxs, iou_threshold)
-    if score_threshold > 0:  # what lies below it can suppress nothing above it
-        kept = kept[scores[kept] > score_threshold]
-    kept = kept[:max_num] if max_num > 0 else kept
-    return torch.cat([boxes[kept], scores[kept, None]], 1), kept
-
-
-def _batched_nms(
-    helpers: Stock,
-    boxes: Tensor,
-    scores: Tensor,
-    idxs: Tensor,
-    nms_cfg: Mapping[str, Any] | None,
-    class_agnostic: bool,
-    **_: Any,
-) -> Any:
-    options = dict(nms_cfg or {})
-    kind, is_agnostic = options.pop("type", "nms"), options.pop("class_agnostic", class_agnostic)
-    if len(boxes) >= options.pop("split_thr", 10000) and is_agnostic:  # from there it goes by class regardless
-        return NotImplemented
-    if (
-        kind != "nms"
-        or "iou_threshold" not in options
-        or options.keys() - {"iou_threshold", "offset", "score_threshold", "max_num"}
-    ):
-        return NotImplemented
-    return _nms(helpers, boxes, scores, idxs=None if is_agnostic else idxs, **options)

@@ -3,6 +3,7 @@
 import abc
 import dataclasses
 import re
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from torch import Generator, Tensor, nn
@@ -46,9 +47,6 @@ class Targets(NamedTuple):
 
 class MaskedDetections(Detections):
     masks: Tensor  # [B, D, 28, 28] float32, probabilities across each box; padding is 0
-
-    def unpadded_masks(self) -> list[Tensor]:
-        return [own[:count] for own, count in zip(self.masks, self.counts.tolist(), strict=True)]
 
     @classmethod
     def of(cls, found: Detections, masks: Tensor) -> "MaskedDetections":
@@ -119,3 +117,17 @@ def class_key(name: str) -> str:
 
 def padded_size(size: tuple[int, int]) -> tuple[int, int]:
     return size[0] + -size[0] % STRIDE, size[1] + -size[1] % STRIDE
+
+
+def filled(detector: Detector, tensors: Mapping[str, Tensor]) -> Detector:
+    check_fit(detector, tensors)
+    if broken := [name for name, tensor in tensors.items() if not tensor.isfinite().all()]:
+        raise ValueError(f"{broken[0]} is not finite; the training that made it diverged")
+    detector.load_state_dict(tensors)
+    return detector
+
+
+def check_fit(detector: Detector, tensors: Mapping[str, Tensor]) -> None:
+    expected, found = ({name: tensor.shape for name, tensor in own.items()} for own in (detector.state_dict(), tensors))
+    if wrong := sorted({name for name, _ in expected.items() ^ found.items()}):
+        raise ValueError(f"{len(wrong)} of its tensors do not fit {detector.description.model}, such as {wrong[0]}")

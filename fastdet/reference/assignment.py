@@ -86,7 +86,7 @@ def check_labels(labels: Tensor, pred_cls: Tensor | None, *, waits: bool = True)
     source, classes = ("the limit is", MAX_COUNT) if pred_cls is None else ("pred_cls has", pred_cls.shape[-1])
     bad = ~((labels < 0) | ((labels.long() < classes) & (labels == labels.long())))
     rule = "labels are whole numbers from 0, below the class count, or negative for padding"
-    if not waits and (labels.is_cuda or labels.is_meta or torch.compiler.is_compiling()):
+    if labels.is_meta or (not waits and (labels.is_cuda or torch.compiler.is_compiling())):
         torch._assert_async(~bad.any(), f"a label is not one of the classes; {rule}")
     elif bad.any():
         raise ValueError(f"gt_labels holds {labels[bad][0].item():.15g} but {source} {classes} classes; {rule}")

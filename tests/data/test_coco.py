@@ -6,7 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from fastdet.data.coco import read_coco, read_results
+from fastdet.data.coco import read_coco
+from fastdet.data.coco_results import read_results
 from tests.data.coco_files import labels, write
 
 OFFICIAL = [

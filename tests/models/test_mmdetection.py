@@ -55,12 +55,7 @@ def test_losses_gradients_and_detections_are_the_originals(batch, tmp_path, name
         losses, expected = ours.loss(batch.images, models.Targets(*batch[1:])), theirs.losses(batch)
         torch.testing.assert_close(losses, expected, rtol=1e-4, atol=0)
     (sum(losses.values()) + sum(expected.values())).backward()
-    gradients = {key: weight.grad for key, weight in theirs.model.named_parameters() if weight.grad is not None}
-    zeros = {key: torch.zeros_like(tensor) for key, tensor in theirs.model.state_dict().items()}
-    gradients = mmdet_weights.convert(zeros | gradients, theirs.meta()).tensors
-    pairs = [(weight.grad, gradients[key]) for key, weight in ours.named_parameters() if gradients[key].any()]
-    assert len(pairs) > 60
-    assert max((own - expected).norm() / expected.norm() for own, expected in pairs) < 1e-4
+    assert max(theirs.gradient_errors(ours)) < 1e-4
 
 
 def state_and_meta(config):

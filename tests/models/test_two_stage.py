@@ -5,7 +5,6 @@ import torch
 
 from fastdet import engine
 from fastdet.data.found_mask import Mask
-from fastdet.models import mmdet_weights
 from tests import batches
 from tests.peers.frameworks import peer
 from tests.peers.two_stage import CONFIGS, MaskedBatch, TwoStage, sample_alike
@@ -61,10 +60,4 @@ def test_losses_gradients_boxes_and_masks_are_the_originals(batch, tmp_path, mon
     losses, expected = ours.train().loss(*batch.ours()), theirs.losses(batch)
     torch.testing.assert_close(losses, expected, rtol=1e-4, atol=1e-7)
     (sum(losses.values()) + sum(expected.values())).backward()
-    gradients = {key: weight.grad for key, weight in theirs.model.named_parameters() if weight.grad is not None}
-    zeros = {key: torch.zeros_like(tensor) for key, tensor in theirs.model.state_dict().items()}
-    gradients = mmdet_weights.convert(zeros | gradients, theirs.meta()).tensors
-    pairs = [(weight.grad, gradients[key]) for key, weight in ours.named_parameters() if gradients[key].any()]
-    assert len(pairs) > 60
-    # Rounding flips a ReLU here and there.
-    assert max((own - expected).norm() / expected.norm() for own, expected in pairs) < 1e-2
+    assert max(theirs.gradient_errors(ours)) < 1e-2  # in float32, rounding flips a ReLU here and there

@@ -4,6 +4,8 @@ from pathlib import Path
 
 import torch
 
+from fastdet.models import mmdet_weights
+
 CONFIGS = {
     "retinanet": "retinanet/retinanet_r50_fpn_1x_coco",
     "ghm": "ghm/retinanet_r50_fpn_ghm-1x_coco",
@@ -87,6 +89,15 @@ class OneStage:
             found = self.model.eval()(**self.inputs(batch), mode="predict")
         self.model.train()
         return [sample.pred_instances for sample in found]
+
+    def gradient_errors(self, ours):
+        """Give the relative error of each of our tensors' gradients."""
+        gradients = {key: weight.grad for key, weight in self.model.named_parameters() if weight.grad is not None}
+        zeros = {key: torch.zeros_like(tensor) for key, tensor in self.model.state_dict().items()}
+        gradients = mmdet_weights.convert(zeros | gradients, self.meta()).tensors
+        pairs = [(weight.grad, gradients[key]) for key, weight in ours.named_parameters() if gradients[key].any()]
+        assert len(pairs) > 60
+        return [(own - expected).norm() / expected.norm() for own, expected in pairs]
 
     def meta(self, names=None):
         return {"cfg": self.config.pretty_text, "dataset_meta": {"classes": names}}
