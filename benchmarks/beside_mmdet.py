@@ -6,7 +6,6 @@ import torch
 
 from benchmarks.test_train import published
 from fastdet import engine
-from fastdet.data.memory import ANY_SIZE, keep_freed_memory
 from fastdet.engine.learner import Learner
 from tests import batches
 
@@ -14,7 +13,6 @@ SIZE = 512
 
 
 def mosaics(real_data, device):
-    keep_freed_memory(ANY_SIZE)  # as our trainer does, and here for both
     batch = batches.coco_mosaics(real_data("coco_photos"), 2, SIZE)
     return batch._replace(boxes=[boxes + torch.rand_like(boxes) / 4 for boxes in batch.boxes]).to(device)  # no ties
 

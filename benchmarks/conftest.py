@@ -10,12 +10,14 @@ import torch
 import fastdet
 from benchmarks import report
 from benchmarks.measure import median_within, peak_bytes
+from fastdet.data.memory import ANY_SIZE, keep_freed_memory
 
 TIMINGS, NOTES = [], []
 
 
 @pytest.fixture(autouse=True)
-def _equal_threads(pytestconfig):
+def _equal_terms(pytestconfig):
+    keep_freed_memory(ANY_SIZE)  # or page faults would slow whoever has the most temporaries, by chance
     torch.manual_seed(0)
     torch.set_num_threads(pytestconfig.getoption("threads"))
     os.environ["RAYON_NUM_THREADS"] = str(pytestconfig.getoption("threads"))  # hotcoco reads it on first use

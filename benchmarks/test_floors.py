@@ -6,7 +6,6 @@ import pytest
 import torch
 
 import fastdet
-from fastdet.data.memory import ANY_SIZE, keep_freed_memory
 from tests import assigners, box_sets
 from tests.inputs import in_float32
 
@@ -34,7 +33,6 @@ OTHERS = "candidate_masks", "dynamic_k_match", "box_iou", "focal_loss", "postpro
 
 @pytest.mark.parametrize("name", [*assigners.NAMES, *OTHERS])
 def test_floor(race_together, real_scene, device, name):
-    keep_freed_memory(ANY_SIZE)
     arguments, options, needed = calls(in_float32(real_scene).to(device))[name]
     run = functools.partial(getattr(fastdet.losses if name == "focal_loss" else fastdet, name), *arguments, **options)
     results = torch.utils._pytree.tree_leaves(run())

@@ -57,30 +57,6 @@ def test_real_outputs(race, require, real_scene, device, rule, name):
     race("SimOTA, 8 real images", rule, name, run, device=device, target=target)
 
 
-LAYOUTS = {
-    "float32": in_float32,
-    "float16 scores": lambda scene: scene._replace(pred_cls=scene.pred_cls.half(), pred_obj=scene.pred_obj.half()),
-    "bfloat16 scores": lambda scene: scene._replace(
-        pred_cls=scene.pred_cls.bfloat16(), pred_obj=scene.pred_obj.bfloat16()
-    ),
-    "slices of one tensor": lambda scene: slices_of(side_by_side(scene), scene),
-    "slices of one channel-first tensor": lambda scene: slices_of(side_by_side(scene).mT.contiguous().mT, scene),
-}
-
-
-def side_by_side(scene):
-    return torch.cat([scene.pred_boxes, scene.pred_obj[..., None], scene.pred_cls], dim=-1)
-
-
-def slices_of(outputs, scene):
-    return scene._replace(pred_boxes=outputs[..., :4], pred_obj=outputs[..., 4], pred_cls=outputs[..., 5:])
-
-
-@pytest.mark.parametrize("layout", LAYOUTS)
-def test_layouts(race, real_scene, device, layout):
-    race("SimOTA by layout", layout, "fastdet", ours(LAYOUTS[layout](real_scene.to(device))), device=device)
-
-
 SIZES = {
     "1 class, 1 box": {"classes": 1, "boxes": 1},
     "1 class, 30 boxes": {"classes": 1},

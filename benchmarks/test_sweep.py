@@ -8,10 +8,9 @@ import torch
 import fastdet
 from benchmarks.test_assigners import direct
 from benchmarks.test_postprocess import PEERS as POSTPROCESSORS
-from benchmarks.test_simota import LAYOUTS
 from fastdet import scenes
-from fastdet.data.memory import ANY_SIZE, keep_freed_memory
 from tests import assigners
+from tests.inputs import in_float32
 from tests.peers import simota
 from tests.peers.assigners import PEERS
 from tests.peers.frameworks import peer
@@ -27,12 +26,6 @@ SHAPES = {
     "1 image, 448 px, 2 classes, 5,000 boxes": (1, 448, 2, [5000]),
     "24 images, 288 px, 7 classes, 0 to 600 boxes": (24, 288, 7, [600, *(image % 4 for image in range(23))]),
 }
-
-
-@pytest.fixture(autouse=True)
-def _keep_memory():
-    """For every contender: otherwise page faults would decide the large cases."""
-    keep_freed_memory(ANY_SIZE)
 
 
 @functools.lru_cache(1)
@@ -109,10 +102,29 @@ def test_postprocess(race_together, require, shape, name):
     race_together(f"Sweep: postprocess, as {name}", shape, runs, target=(2, 2))
 
 
+LAYOUTS = {
+    "float32": in_float32,
+    "float16 scores": lambda scene: scene._replace(pred_cls=scene.pred_cls.half(), pred_obj=scene.pred_obj.half()),
+    "bfloat16 scores": lambda scene: scene._replace(
+        pred_cls=scene.pred_cls.bfloat16(), pred_obj=scene.pred_obj.bfloat16()
+    ),
+    "slices of one tensor": lambda scene: slices_of(side_by_side(scene), scene),
+    "slices of one channel-first tensor": lambda scene: slices_of(side_by_side(scene).mT.contiguous().mT, scene),
+}
+
+
+def side_by_side(scene):
+    return torch.cat([scene.pred_boxes, scene.pred_obj[..., None], scene.pred_cls], dim=-1)
+
+
+def slices_of(outputs, scene):
+    return scene._replace(pred_boxes=outputs[..., :4], pred_obj=outputs[..., 4], pred_cls=outputs[..., 5:])
+
+
 @pytest.mark.parametrize("name", [*assigners.NAMES, "postprocess", "box_iou", "nms", "focal_loss"])
-def test_layouts(race_together, name):
+def test_layouts(race_together, device, name):
     """The target is at most 1.5x the time on contiguous float32. Under torch.compile, a call also checks its guards."""
-    scene, runs = scenes.generate(images=6, size=544, classes=37, boxes=21, seed=5), {}
+    scene, runs = scenes.generate(images=6, size=544, classes=37, boxes=21, seed=5).to(device), {}
     labels = fastdet.simota_assign(*scene).labels
 
     def call_on(own):
@@ -139,4 +151,4 @@ def test_layouts(race_together, name):
                 **options,
             ),
         )
-    race_together("Layouts", name, {"fastdet": runs.pop("float32"), **runs}, target=-1.5)
+    race_together("Layouts", name, {"fastdet": runs.pop("float32"), **runs}, device=device, target=-1.5)

@@ -164,10 +164,19 @@ struct SoftNms {
   Tensor boxes, scores;  // [1, N, 4], [1, 1, N]
   bool gaussian;
   double sigma, threshold, min_score;
-  int64_t* kept;        // [N]
-  double* kept_scores;  // [N]
-  int64_t* count;       // [1]
+  int64_t* kept;      // [N]
+  void* kept_scores;  // [N], float64 if the scores are, and otherwise float32
+  int64_t* count;     // [1]
 };
+
+FASTDET_INLINE void write_kept(const SoftNms& op, int64_t slot, int64_t index, double score) {
+  op.kept[slot] = index;
+  if (op.scores.dtype == DType::Float64) {
+    static_cast<double*>(op.kept_scores)[slot] = score;
+  } else {
+    static_cast<float*>(op.kept_scores)[slot] = float(score);
+  }
+}
 
 // In the host's memory.
 struct Bytes {

@@ -76,7 +76,7 @@ void soft_nms(const Context& context, const SoftNms& op) {
 
   const double threshold = op.gaussian ? 0 : op.threshold;
   for (Contestant best; (best = game.winners[1]).rank != Order::kNone;) {
-    op.kept[*op.count] = Order::index(best.rank), op.kept_scores[(*op.count)++] = game.scores[best.position];
+    write_kept(op, (*op.count)++, Order::index(best.rank), game.scores[best.position]);
     game.scores[best.position] = kGone;
     tree.remove(best.position / kTile, 1u << best.position % kTile);
     const auto kept = splat(tree.entries().at(best.position));

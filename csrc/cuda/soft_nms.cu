@@ -51,7 +51,7 @@ __global__ void __launch_bounds__(kThreads, 1) keep_and_decay(const SoftNms op, 
     const int32_t index = Order::index(best);
     last_kept = scratch.boxes[index].value;
     if (thread_index() == index % kThreads)
-      op.kept[count] = index, op.kept_scores[count] = scratch.scores[index], scratch.scores[index] = kNaN;
+      write_kept(op, count, index, scratch.scores[index]), scratch.scores[index] = kNaN;
   }
 }
 

@@ -6,7 +6,7 @@ from torch import Tensor
 from fastdet.backends import launcher
 from fastdet.contract import focal as contract
 from fastdet.contract.common import check_shape, check_tensors
-from fastdet.ops.library import LIBRARY, needs_twins_gradient, register, under_forward_mode
+from fastdet.ops.library import Gradient, needs_twins_gradient, register, under_forward_mode
 from fastdet.reference import focal as reference
 
 
@@ -67,8 +67,7 @@ def _backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
 
 
 _ARGUMENTS = "Tensor pred_cls, Tensor labels, Tensor? quality, float hit_weight, float miss_weight, float gamma"
-_op = register(f"focal_loss({_ARGUMENTS}) -> Tensor", run=_run, fake=_allocate, differentiable=True)
+_op = register(f"focal_loss({_ARGUMENTS}) -> Tensor", run=_run, fake=_allocate, gradient=Gradient(_backward, _save))
 _gradient_op = register(
     f"focal_loss_backward(Tensor upstream, {_ARGUMENTS}) -> Tensor", run=_run_gradient, fake=_allocate_gradient
 )
-torch.library.register_autograd("fastdet::focal_loss", _backward, setup_context=_save, lib=LIBRARY)

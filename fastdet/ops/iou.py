@@ -10,7 +10,7 @@ from fastdet.backends import launcher
 from fastdet.contract import iou as contract
 from fastdet.contract.common import BOX_FORMATS, check_shape, check_tensors, working_dtype
 from fastdet.contract.iou import IOU_KINDS
-from fastdet.ops.library import LIBRARY, needs_twins_gradient, register, under_forward_mode
+from fastdet.ops.library import Gradient, needs_twins_gradient, register, under_forward_mode
 
 
 def box_iou(
@@ -105,7 +105,7 @@ _op = register(
     "box_iou(Tensor boxes1, Tensor boxes2, str kind, bool aligned, str box_format) -> Tensor",
     run=_run,
     fake=_allocate,
-    differentiable=True,
+    gradient=Gradient(_backward, _save),
 )
 _gradient_op = register(
     "box_iou_backward(Tensor upstream, Tensor boxes1, Tensor boxes2, str kind, bool aligned, str box_format, "
@@ -113,4 +113,3 @@ _gradient_op = register(
     run=_run_gradient,
     fake=_allocate_gradient,
 )
-torch.library.register_autograd("fastdet::box_iou", _backward, setup_context=_save, lib=LIBRARY)

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,12 +16,19 @@ LIBRARY = torch.library.Library("fastdet", "DEF")
 _UNCONVERTED = {"Tensor": (Tensor,), "str": (str,), "bool": (bool,), "int": (int,), "float": (float, int)}
 
 
+class Gradient(NamedTuple):
+    """As `torch.library.register_autograd` takes them."""
+
+    backward: Callable[..., Any]
+    setup_context: Callable[..., None]
+
+
 def register(
     schema: str,
     *,
     run: Callable[..., Any],
     fake: Callable[..., Any],
-    differentiable: bool = False,
+    gradient: Gradient | None = None,
     reads_on_host: bool = False,
 ) -> Callable[..., Any]:
     """Define an op for every device. `run` and `fake` check their arguments: callers may skip the wrapper."""
@@ -31,12 +38,29 @@ def register(
     name = LIBRARY.define(schema, tags=tags)
     LIBRARY.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"fastdet::{name}", fake, lib=LIBRARY)
-    if not differentiable:
+    if gradient:
+        torch.library.register_autograd(
+            f"fastdet::{name}", gradient.backward, setup_context=gradient.setup_context, lib=LIBRARY
+        )
+    else:
         LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
-    return _with_shortcut(getattr(torch.ops.fastdet, name).default, run, differentiable)
+    return _with_shortcut(getattr(torch.ops.fastdet, name).default, run, gradient and _recorded(run, gradient))
 
 
-def _with_shortcut(op: Any, run: Callable[..., Any], differentiable: bool) -> Callable[..., Any]:
+def _recorded(run: Callable[..., Any], gradient: Gradient) -> Callable[..., Any]:
+    class FastdetOp(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx: Any, *arguments: Any) -> Any:
+            gradient.setup_context(ctx, arguments, result := run(*arguments))
+            return result
+
+        backward = staticmethod(gradient.backward)
+
+    apply: Callable[..., Any] = FastdetOp.apply
+    return apply
+
+
+def _with_shortcut(op: Any, run: Callable[..., Any], recorded: Callable[..., Any] | None) -> Callable[..., Any]:
     """Skip the dispatcher where it would only call `run`: it takes a third of a small call."""
     choices = (_unconverted(str(argument.type)) for argument in op._schema.arguments)
     tensor_flags = {types: [kind is Tensor for kind in types] for types in itertools.product(*choices)}
@@ -44,11 +68,13 @@ def _with_shortcut(op: Any, run: Callable[..., Any], differentiable: bool) -> Ca
     def call(*arguments: Any) -> Any:
         if torch.compiler.is_compiling() or _is_watched() or not (flags := tensor_flags.get((*map(type, arguments),))):
             return op(*arguments)
+        chosen = run
         for tensor in itertools.compress(arguments, flags):
-            is_plain = torch._C._has_storage(tensor) and not (tensor.is_meta or tensor.is_neg())
-            if not is_plain or (differentiable and tensor.requires_grad):
+            if not torch._C._has_storage(tensor) or tensor.is_meta or tensor.is_neg():
                 return op(*arguments)
-        return run(*arguments)
+            if recorded and tensor.requires_grad:
+                chosen = recorded
+        return chosen(*arguments)
 
     return call
 

@@ -37,12 +37,12 @@ def _run(
             boxes, scores, method=method, sigma=sigma, iou_threshold=iou_threshold, min_score=min_score
         )
     total = contract.check(boxes, scores, method, sigma, iou_threshold, min_score)
-    kept, new_scores = boxes.new_empty(total, dtype=torch.int64), boxes.new_empty(total, dtype=torch.float64)
+    kept, new_scores = boxes.new_empty(total, dtype=torch.int64), boxes.new_empty(total, dtype=working_dtype(scores))
     count = kept.new_empty(1)
     options = method == "gaussian", sigma, iou_threshold, contract.rounded_like(scores, min_score)
     launch(boxes, scores, *options, kept, new_scores, count)
     size = int(count)
-    return first_rows(kept, size), first_rows(new_scores, size).to(working_dtype(scores))
+    return first_rows(kept, size), first_rows(new_scores, size)
 
 
 def _fake(boxes: Tensor, scores: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
