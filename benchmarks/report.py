@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 RESULTS, DOCS = Path(__file__).with_name("results.csv"), Path(__file__).parents[1] / "docs"
-OURS, PATCHED = "fastdet", "fastdet, patched in"
+OURS, PATCHED, FLOOR = "fastdet", "fastdet, patched in", "moving its bytes"  # what a ratio is over
 
 
 class Timing(NamedTuple):
@@ -53,9 +53,10 @@ def ratio_text(ratio, target=0):
 
 def cell(own, row):
     measured = duration(own.seconds) + (f", {own.mebibytes:,.0f} MiB" if own.mebibytes else "")
-    if own.contender.startswith(OURS) or OURS not in row:
+    base = OURS if OURS in row else FLOOR
+    if own.contender.startswith((OURS, FLOOR)) or base not in row:
         return f"**{measured}**" if own.seconds > own.limit > 0 else measured
-    pairs = (OURS, own.target), (PATCHED, own.patched_target)
+    pairs = (base, own.target), (PATCHED, own.patched_target)
     ratios = (ratio_text(own.seconds / row[ours].seconds, target) for ours, target in pairs if ours in row)
     return f"{measured} ({'; '.join(ratios)})"
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import fastdet
+from benchmarks.report import FLOOR
 from tests import assigners, box_sets
 from tests.inputs import in_float32
 
@@ -37,5 +38,5 @@ def test_floor(race_together, real_scene, device, name):
     run = functools.partial(getattr(fastdet.losses if name == "focal_loss" else fastdet, name), *arguments, **options)
     results = torch.utils._pytree.tree_leaves(run())
     read, written = (torch.ones(sum(own.nbytes for own in part) // 4, device=device) for part in (needed, results))
-    runs = {"fastdet": run, "moving its bytes": lambda: (read.sum(), written.fill_(2))}
+    runs = {FLOOR: lambda: (read.sum(), written.fill_(2)), "the kernel": run}
     race_together("Floors", name, runs, device=device)

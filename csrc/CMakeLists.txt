@@ -19,8 +19,7 @@ if(APPLE)
   # The symbols come from the libomp that torch has loaded; a second one would abort the process.
   target_compile_options(_C PRIVATE -Xclang -fopenmp)
 else()
-  find_package(OpenMP REQUIRED)
-  target_link_libraries(_C PRIVATE OpenMP::OpenMP_CXX)
+  target_link_libraries(_C PRIVATE gomp)  # with clang too: it is the runtime that torch loads
 endif()
 
 file(GLOB cpu_kernels CONFIGURE_DEPENDS cpu/*.cpp)

@@ -39,17 +39,21 @@ template <class T> FASTDET_INLINE Term<T> miss_term(const Focal& op, T x) {
   return focal_term(x, op.miss_weight, op.gamma);
 }
 
-// At an anchor's label.
-FASTDET_INLINE Term<float> hit_term(const Focal& op, int64_t image, int64_t anchor, int32_t label) {
-  const float x = element<float>(op.pred_cls, image, anchor, label);
+// At an anchor's label. `quality` counts only if the op has one.
+template <class T> FASTDET_INLINE Term<T> hit_term(const Focal& op, T x, T quality) {
   if (!op.quality.data) {
-    const Term<float> mirrored = focal_term(-x, op.hit_weight, op.gamma);
+    const Term<T> mirrored = focal_term(-x, op.hit_weight, op.gamma);
     return {mirrored.loss, -mirrored.slope};
   }
-  const float quality = element<float>(op.quality, 0, image, anchor);
-  if (quality <= 0) return miss_term(op, x);
-  const Confidence<float> c(x);
-  return {quality * (c.softplus - quality * x), quality * (c.p - quality)};
+  const Confidence<T> c(x);
+  const Term<T> miss = miss_term(op, x);
+  const auto is_miss = quality <= T(0);
+  return {select(is_miss, miss.loss, quality * (c.softplus - quality * x)),
+          select(is_miss, miss.slope, quality * (c.p - quality))};
+}
+
+FASTDET_INLINE float read_quality(const Focal& op, int64_t image, int64_t anchor) {
+  return op.quality.data ? element<float>(op.quality, 0, image, anchor) : 0;
 }
 
 // The arguments of a printf.

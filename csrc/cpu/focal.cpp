@@ -18,23 +18,54 @@ struct Block {
   int32_t positive[kRun];  // the places of the others
 
   FASTDET_INLINE int64_t classes() const { return op.pred_cls.size[2]; }
-  FASTDET_INLINE bool goes_by_rows() const { return op.pred_cls.stride[2] == 1 && classes() >= kLanes; }
-  FASTDET_INLINE Term<float> hit(int i) const { return hit_term(op, image, first + i, labels[i]); }
+  FASTDET_INLINE bool goes_by_rows() const { return op.pred_cls.stride[2] == 1 && classes() >= 16; }
 
-  // Calls `take(first_class, term)` for each batch of an anchor's classes, with the label's left out.
-  template <class Take> FASTDET_INLINE void along_row(int i, Take take) const {
-    for (int64_t start = 0; start < classes(); start += kRun) {
-      const int64_t length = min<int64_t>(kRun, classes() - start);
+  // Calls `take(i, term)` for each positive, at its label.
+  template <class Take> FASTDET_INLINE void at_labels(Take take) const {
+    float logits[kRun], qualities[kRun], losses[kRun], slopes[kRun];
+    fill_last_batch(logits, positives, 0.0f), fill_last_batch(qualities, positives, 0.0f);
+    with_data(op.pred_cls, [&](auto* data) {
+      for (int j = 0; j < positives; ++j)
+        logits[j] = float(data[offset_of(op.pred_cls, image, first + positive[j], labels[positive[j]])]);
+    });
+    for (int j = 0; j < positives; ++j) qualities[j] = read_quality(op, image, first + positive[j]);
+    for (int j = 0; j < positives; j += kLanes) {
+      const Term<Floats> term = hit_term(op, load(logits + j), load(qualities + j));
+      term.loss.store_unaligned(losses + j), term.slope.store_unaligned(slopes + j);
+    }
+    for (int j = 0; j < positives; ++j) take(positive[j], Term<float>{losses[j], slopes[j]});
+  }
+
+  // Calls `visit(i, tensor, offset)` with each anchor's row. Short rows of another dtype are converted many at a time.
+  template <class Visit> FASTDET_INLINE void for_each_row(Visit visit) const {
+    const int64_t pitch = op.pred_cls.stride[1];
+    const bool converts = op.pred_cls.dtype != DType::Float32 && pitch >= classes() && pitch <= 2 * kRun;
+    float strip[16 * kRun];
+    const Tensor converted{strip, DType::Float32};
+    for (int begin = 0, rows = converts ? int(16 * kRun / pitch) : count; begin < count; begin += rows) {
+      const int64_t offset = offset_of(op.pred_cls, image, first + begin, 0), size = min(rows, count - begin);
+      if (converts) load_run(op.pred_cls, offset, 1, (size - 1) * pitch + classes(), 0.0f, strip);
+      for (int i = 0; i < size; ++i)
+        visit(begin + i, converts ? converted : op.pred_cls, (converts ? 0 : offset) + i * pitch);
+    }
+  }
+
+  // Calls `take(first_class, term, repeated)` for each batch of an anchor's classes, with the label's left out.
+  // The last batch ends with the row, so its first lanes may be `repeated`.
+  template <class Take> FASTDET_INLINE void along_row(int i, const Tensor& from, int64_t offset, Take take) const {
+    const auto run = [&](int64_t start, int64_t length, int repeated) __attribute__((always_inline)) {
       float scratch[kRun];
-      const float* logits =
-          view_run(op.pred_cls, offset_of(op.pred_cls, image, first + i, start), 1, length, -kInfinity, scratch);
+      const float* logits = view_run(from, offset + start, 1, length, -kInfinity, scratch);
       for (int64_t c = 0; c < length; c += kLanes) {
         Floats batch = load(logits + c);
         if (const uint64_t lane = labels[i] - start - c; lane < kLanes)
           batch = select(mask_of(1u << lane), Floats(-kInfinity), batch);
-        take(start + c, miss_term(op, batch));
+        take(start + c, miss_term(op, batch), repeated);
       }
-    }
+    };
+    const int64_t whole = classes() / kLanes * kLanes;
+    for (int64_t start = 0; start < whole; start += kRun) run(start, min<int64_t>(kRun, whole - start), 0);
+    if (whole < classes()) run(classes() - kLanes, kLanes, int(whole + kLanes - classes()));
   }
 
   // Calls `take(i, term)` for each batch of anchors, at one class. Those with that label are left out.
@@ -80,18 +111,20 @@ void focal_loss(const Context& context, const FocalLoss& op) {
   for_each_block(context, op, [&](const Block& block) {
     float sums[kRun] = {};
     if (block.goes_by_rows()) {
-      for (int i = 0; i < block.count; ++i) {
+      block.for_each_row([&](int i, const Tensor& from, int64_t offset) {
         Floats sum(0);
-        block.along_row(i, [&](int64_t, const Term<Floats>& term) { sum += term.loss; });
+        block.along_row(i, from, offset, [&](int64_t, const Term<Floats>& term, int repeated) {
+          sum += repeated ? select(mask_of(low_bits(repeated)), Floats(0), term.loss) : term.loss;
+        });
         sums[i] = reduce_add(sum);
-      }
+      });
     } else {
       for (int64_t label = 0; label < block.classes(); ++label) {
         block.along_column(
             label, [&](int i, const Term<Floats>& term) { (load(sums + i) + term.loss).store_unaligned(sums + i); });
       }
     }
-    for (int j = 0; j < block.positives; ++j) sums[block.positive[j]] += block.hit(block.positive[j]).loss;
+    block.at_labels([&](int i, const Term<float>& term) { sums[i] += term.loss; });
     memcpy(op.losses + block.row, sums, block.count * sizeof(float));
   });
 }
@@ -106,14 +139,11 @@ void focal_loss_backward(const Context& context, const FocalLossBackward& op) {
       return select(by == Floats(0), Floats(0), term.slope * by);
     };
     if (block.goes_by_rows()) {
-      for (int i = 0; i < block.count; ++i) {
-        block.along_row(i, [&](int64_t first, const Term<Floats>& term) {
-          float* const to = gradient + i * classes + first;
-          const bool is_last = i + 1 == block.count && first + kLanes > classes;  // others spill into the next row
-          scaled(term, upstream[i]).store_unaligned(is_last ? column : to);
-          if (is_last) memcpy(to, column, (classes - first) * sizeof(float));
+      block.for_each_row([&](int i, const Tensor& from, int64_t offset) {
+        block.along_row(i, from, offset, [&](int64_t first, const Term<Floats>& term, int) {
+          scaled(term, upstream[i]).store_unaligned(gradient + i * classes + first);
         });
-      }
+      });
     } else {
       for (int64_t label = 0; label < classes; ++label) {
         block.along_column(label, [&](int i, const Term<Floats>& term) {
@@ -122,10 +152,9 @@ void focal_loss_backward(const Context& context, const FocalLossBackward& op) {
         for (int i = 0; i < block.count; ++i) gradient[i * classes + label] = column[i];
       }
     }
-    for (int j = 0; j < block.positives; ++j) {
-      const int i = block.positive[j];
-      if (upstream[i] != 0) gradient[i * classes + block.labels[i]] = block.hit(i).slope * upstream[i];
-    }
+    block.at_labels([&](int i, const Term<float>& term) {
+      if (upstream[i] != 0) gradient[i * classes + block.labels[i]] = term.slope * upstream[i];
+    });
   });
 }
 

@@ -7,6 +7,8 @@
 
 #include "core/focal.h"
 
+extern "C" void GOMP_parallel(void (*work)(void*), void* state, unsigned threads, unsigned flags);
+
 namespace fastdet {
 namespace {
 
@@ -19,8 +21,12 @@ bool forked = false;
 void run_workers(void (*work)(void*), void* state) {
   if (forked) return work(state);
   // Always the whole team: for a smaller one libgomp ends threads, which torch's next op must start again.
+#ifdef __APPLE__
 #pragma omp parallel
   work(state);
+#else
+  GOMP_parallel(work, state, 0, 0);  // GCC's code for the pragma; clang's would start a second pool, in libomp
+#endif
 }
 
 void refuse_label(const Problem& op, int64_t image, int64_t index) {

@@ -36,7 +36,8 @@ template <int Lanes> struct Row {
         if (i < run.count && first + i * Lanes != label) take(first + i * Lanes, miss_term(op, run.scores[i]));
       }
     }
-    if (label >= 0 && lane == 0) take(label, hit_term(op, image, anchor, label));
+    if (label >= 0 && lane == 0)
+      take(label, hit_term(op, element<float>(op.pred_cls, image, anchor, label), read_quality(op, image, anchor)));
   }
 };
 
