@@ -47,7 +47,7 @@ def duration(seconds):
 
 
 def ratio_text(ratio, target=0):
-    text = f"{ratio:,.{0 if ratio >= 10 else 1 if ratio >= 2.1 else 2}f}x"
+    text = f"{ratio:,.{0 if ratio >= 10 else 1 if ratio >= 2.1 else 2 if ratio >= 0.05 else 3}f}x"
     return f"**{text}**" if ratio < target or ratio > -target > 0 else text
 
 

@@ -27,3 +27,8 @@ def varifocal_loss(
     """Like `focal_loss`, but a label learns its `quality`, by a BCE with that weight. `alpha` weighs the rest."""
     check_fraction("alpha", alpha)
     return focal_sums(pred_cls, labels, quality, 1.0, alpha, gamma)
+
+
+def summed_bce(logits: Tensor, labels: Tensor) -> Tensor:  # [B, A, C], [B, A] -> [B, A]
+    """Against one-hot labels. On a CPU, the focal kernel at a gamma of 0 is several times as fast as torch's softplus."""
+    return focal_sums(logits, labels, None, 1.0, 1.0, 0.0)

@@ -2,11 +2,11 @@
 
 import torch
 from torch import Tensor
-from torch.nn.functional import softplus
 
 from fastdet.contract.assignment import PerImage
 from fastdet.contract.common import check_mask, shape_text
 from fastdet.contract.focal import check
+from fastdet.losses.focal import summed_bce
 from fastdet.losses.positives import only
 from fastdet.losses.pyramid import DenseLoss, Size, level_sizes
 from fastdet.losses.retinanet import ANCHORS_A_CELL, match_anchors
@@ -27,7 +27,9 @@ def ghm_c_loss(
     check_labels(labels, pred_cls, waits=False)
     is_label = labels[..., None] == torch.arange(pred_cls.shape[-1], device=labels.device)
     against = only(counted, pred_cls) * (1 - 2 * is_label.char())  # the higher, the more wrong
-    return _harmonised(softplus(against), against.detach().sigmoid(), counted, bin_counts, momentum)
+    each = against.flatten(-2)
+    losses = summed_bce(each[..., None], each.new_full((), -1).expand_as(each)).view_as(against)
+    return _harmonised(losses, against.detach().sigmoid(), counted, bin_counts, momentum)
 
 
 def ghm_r_loss(

@@ -2,13 +2,12 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import softplus
 
 from fastdet.contract.assignment import Assignment, PerImage
 from fastdet.contract.common import BOX_FORMATS, check_anchors, check_box_rows, check_choice, check_tensors
 from fastdet.losses import box
+from fastdet.losses.focal import summed_bce
 from fastdet.losses.positives import normalizer, only, rows_at
-from fastdet.ops.focal import focal_sums
 from fastdet.ops.simota import simota_assign
 from fastdet.reference.iou import to_corners
 
@@ -31,11 +30,7 @@ def decode_yolox(
     box_format: str = "xyxy",
 ) -> Tensor:  # [B, A, 4] float32
     """Turn a YOLOX head's raw regression into boxes: centre = cell corner + xy · stride, size = exp(wh) · stride."""
-    check_choice("box_format", box_format, BOX_FORMATS)
-    check_tensors(pred_reg=pred_reg, anchors=anchors)
-    check_box_rows("pred_reg", pred_reg, "A")
-    check_anchors(anchors, pred_reg=pred_reg)
-    return _decode(pred_reg.float(), anchors.float(), box_format)
+    return _checked_decode(pred_reg, anchors, box_format).contiguous()
 
 
 def yolox_loss(
@@ -62,7 +57,7 @@ def yolox_loss(
     check_choice("box_loss", box_loss, box.BOX_LOSSES)
     if pred_obj is None:
         raise ValueError("pred_obj is None, but YOLOX's loss needs the objectness logits")
-    decoded = decode_yolox(pred_reg.detach(), anchors, box_format=box_format)
+    decoded = _checked_decode(pred_reg.detach(), anchors, box_format)
     assignment = simota_assign(
         decoded,
         pred_cls,
@@ -91,21 +86,29 @@ def yolox_loss(
     # The BCE against a target t is softplus(x) - t * x, and t is the IoU at the label and 0 elsewhere.
     logits, labels = only(is_real, rows_at(pred_cls, index)), assignment.labels.gather(-1, index).clamp_(min=0)
     hits = logits.gather(-1, labels[..., None]).squeeze(-1) * assignment.iou.gather(-1, index)
-    classes = total(softplus(logits).sum(-1) - hits)
+    classes = total(summed_bce(logits, torch.full_like(labels, -1)) - hits)
 
-    # At a gamma of 0 the focal kernel is a BCE, several times as fast as torch's.
-    obj = pred_obj.reshape(*assignment.labels.shape, 1)
-    objectness = focal_sums(obj, assignment.labels.clamp(max=0), None, 1.0, 1.0, 0.0).sum() * scale
+    objectness = summed_bce(pred_obj.reshape(*assignment.labels.shape, 1), assignment.labels.clamp(max=0)).sum() * scale
     return YoloxLoss(boxes + objectness + classes + l1, boxes, objectness, classes, l1, assignment)
 
 
+def _checked_decode(pred_reg: Tensor, anchors: Tensor, box_format: str) -> Tensor:
+    check_choice("box_format", box_format, BOX_FORMATS)
+    check_tensors(pred_reg=pred_reg, anchors=anchors)
+    check_box_rows("pred_reg", pred_reg, "A")
+    check_anchors(anchors, pred_reg=pred_reg)
+    return _decode(pred_reg.float(), anchors.float(), box_format)
+
+
 def _decode(reg: Tensor, anchors: Tensor, box_format: str) -> Tensor:
-    stride = anchors[..., 2:]
-    center = reg[..., :2] * stride + (anchors[..., :2] - stride / 2)
-    size = reg[..., 2:].contiguous().exp() * stride  # exp is ten times slower on a slice
+    """It works, and leaves its result, channel first: arithmetic over a last dimension of 2 is many times slower."""
+    (shift, log_size), columns = reg.mT.contiguous().split(2, -2), anchors.mT.contiguous()
+    stride = columns[..., 2:, :]
+    center, size = shift * stride + (columns[..., :2, :] - stride / 2), log_size.exp() * stride
     if box_format == "cxcywh":
-        return torch.cat([center, size], -1)
-    return torch.cat([center - size / 2, size if box_format == "xywh" else center + size / 2], -1)
+        return torch.cat([center, size], -2).mT
+    half = size / 2
+    return torch.cat([center - half, size if box_format == "xywh" else center + half], -2).mT
 
 
 def _encode(boxes: Tensor, anchors: Tensor, box_format: str) -> Tensor:

@@ -153,6 +153,12 @@ LAYOUTS = {
     "fcos": "d42a34f30930",
     "atss": "88b8f941e7ea",
     "ota": "d42a34f30930",
+    "faster-rcnn": "32ae4ccb37c3",
+    "mask-rcnn": "fb4a3827710d",
+    "cascade-rcnn": "565e15c22421",
+    "cascade-mask-rcnn": "6d34f696f7ce",
+    "grid-rcnn": "ee84e67b7380",
+    "htc": "9ce9d191d6f7",
 }
 
 
