@@ -92,6 +92,7 @@ def test_memory_on_crowded_images(note, real_data, tmp_path):
     run = engine.train(data, model="mask-rcnn", backbone="resnet18", out=tmp_path / "run", epochs=1, batch=1, size=640)
     for count in 40, 400:
         options = {"score": 0, "nms": 1, "max_detections": count, "out": tmp_path / str(count), "device": "cpu"}
+        options["size"] = (dataset.sizes[fullest, ::-1] // 2).astype(int).tolist()  # so that none lies in padding
         tracemalloc.start()
         mib = (
             peak_bytes(functools.partial(engine.predict, dataset.image_paths()[fullest], run.last, **options), "cpu")
