@@ -49,7 +49,7 @@ def main(data, start_method, kind=Sources):
     samples = sum(len(batch.images) for batch in itertools.islice(batches, SAMPLES // BATCH))
     assert samples == SAMPLES
     workers = list(map(private_bytes, multiprocessing.active_children()))
-    print(json.dumps({"labels": sources.rows.nbytes + sources.paths.nbytes, "workers": workers}))
+    print(json.dumps({"labels": sources.rows.nbytes + sources.paths.joined.nbytes, "workers": workers}))
 
 
 if __name__ == "__main__":

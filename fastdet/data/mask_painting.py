@@ -37,8 +37,9 @@ def paint_masks(samples: list[list[Placement]], size: tuple[int, int]) -> Masks:
         for index, (placement, row) in enumerate(objects):
             has_stuff = bool(_outlines(placement).stuff)
             if (found := _object_of(placement, int(row[5]))) is None:
-                x1, y1, x2, y2 = np.ceil(row[:4] / SEMANTIC_STRIDE).astype(int) * (not has_stuff)
-                cells[y1:y2, x1:x2] = -1
+                if not has_stuff:
+                    x1, y1, x2, y2 = np.ceil(row[:4] / SEMANTIC_STRIDE).astype(int)
+                    cells[y1:y2, x1:x2] = -1
                 continue
             bitmap, matrix = found
             # Whole pixels, with an empty one all round, except at the canvas's edge.

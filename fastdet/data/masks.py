@@ -43,7 +43,7 @@ def as_rle(mask: Any, frame: ArrayLike, size: tuple[int, int] | None = None) -> 
         sides = np.array(size or (width, height))
         _check_pixels(*sides.tolist())
         # Drawing takes a step for each pixel of an edge.
-        points = (np.array(own, np.float64).reshape(-1, 2) * (sides / frame if size else 1) for own in _polygons(mask))
+        points = (np.reshape(own, (-1, 2)) * (sides / frame if size else 1) for own in _polygons(mask))
         parts = [hotcoco.mask.fr_poly(own.clip(-sides, 2 * sides).ravel().tolist(), *sides[::-1]) for own in points]
         return _checked(hotcoco.mask.merge(parts), *sides.tolist())
 
@@ -66,12 +66,12 @@ def _explained() -> Iterator[None]:
 
 
 def _polygons(mask: Any) -> list[list[float]]:
-    polygons = [mask] if isinstance(mask[0], int | float) else mask
+    polygons = [list(map(float, own)) for own in (mask if isinstance(mask[0], list) else [mask])]
     if not all(len(own) % 2 == 0 and math.isfinite(math.fsum(own)) for own in polygons):
         raise ValueError("a polygon must be finite numbers, in pairs of x and y")
     if not (polygons := [own for own in polygons if len(own) >= 6]):
         raise ValueError("no polygon has three points")
-    return list(polygons)
+    return polygons
 
 
 def _check_pixels(width: int, height: int) -> None:
@@ -81,7 +81,7 @@ def _check_pixels(width: int, height: int) -> None:
 
 def _checked(mask: Rle, width: int, height: int) -> Rle:
     _check_pixels(width, height)
-    if list(mask.get("size", (height, width))) != [height, width]:
+    if list(map(int, mask.get("size", (height, width)))) != [height, width]:
         raise ValueError(f"its size is {mask['size']}, not the image's [height, width], {[height, width]}")
     counts = mask["counts"] if isinstance(mask["counts"], str | bytes) else list(map(int, mask["counts"]))
     if isinstance(counts, list) and sum(counts) != width * height:

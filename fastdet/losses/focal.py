@@ -30,5 +30,5 @@ def varifocal_loss(
 
 
 def summed_bce(logits: Tensor, labels: Tensor) -> Tensor:  # [B, A, C], [B, A] -> [B, A]
-    """Against one-hot labels. On a CPU, the focal kernel at a gamma of 0 is several times as fast as torch's softplus."""
+    """Against one-hot labels. On a CPU, the focal kernel at a gamma of 0 is far faster than softplus."""
     return focal_sums(logits, labels, None, 1.0, 1.0, 0.0)

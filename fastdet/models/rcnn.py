@@ -147,11 +147,8 @@ class Rcnn(Detector):
     def detect(self, outputs: tuple[Tensor, ...], size: Size, **options: Any) -> Detections:
         anchors = rpn.rpn_anchors(padded := padded_size(size), outputs[0].device)
         deltas, logits = self.rpn(outputs)
-        proposals, pool = (
-            rpn.propose(deltas, logits, anchors, size, padded, (PREDICTED_PROPOSALS, PREDICTED_PROPOSALS)),
-            self.pooler(outputs)[0],
-        )
-        rois, every = Rois.of(proposals), []
+        proposals = rpn.propose(deltas, logits, anchors, size, padded, (PREDICTED_PROPOSALS, PREDICTED_PROPOSALS))
+        (pool, _), rois, every = self.pooler(outputs), Rois.of(proposals), []
         for head, stage in zip(self.box_heads, self.design.stages, strict=True):
             logits, deltas = head(pool(rois, BOX_SIDE))
             boxes = rois.boxes[:, None]
@@ -160,9 +157,8 @@ class Rcnn(Detector):
             rois = rois._replace(boxes=boxes[:, 0].nan_to_num())
             every.append(logits)
         scores = torch.stack(every).mean(0).softmax(1)[:, :-1]
-        return self.finish(
-            select_detections(*(rois.spread(own, proposals) for own in (boxes, scores)), **options), pool, size
-        )
+        found = select_detections(rois.spread(boxes, proposals), rois.spread(scores, proposals), **options)
+        return self.finish(found, pool, size)
 
     def finish(self, found: Detections, pool: Pool, size: Size) -> Detections:
         """Run the heads that see only detections."""
@@ -178,15 +174,11 @@ class Rcnn(Detector):
 
     def explain(self, image: Tensor, targets: Targets) -> Explanation:
         """The proposal network's: an object that it misses is lost to the later stages."""
-        size = image.shape[2], image.shape[3]
-        anchors, truth = (
-            rpn.rpn_anchors(padded_size(size), image.device),
-            Truth(targets.boxes[0][None], targets.labels[0][None]),
-        )
+        size, truth = (image.shape[2], image.shape[3]), Truth(targets.boxes[0][None], targets.labels[0][None])
+        anchors = rpn.rpn_anchors(padded_size(size), image.device)
+        matched = rpn.match_anchors(anchors, truth, size if self.design.classic else None)
         points = anchor_grid(padded_size(size), rpn.STRIDES, 0, image.device).repeat_interleave(rpn.ANCHORS_A_CELL, 0)
-        return explanation_of(
-            points, truth.boxes[0], rpn.match_anchors(anchors, truth, size if self.design.classic else None).gt_index[0]
-        )
+        return explanation_of(points, truth.boxes[0], matched.gt_index[0])
 
 
 def for_each_detection(found: Detections, head: Callable[[Rois], Tensor]) -> Tensor:  # [B, D, ...], padded with 0

@@ -15,8 +15,8 @@ def select_detections(
     boxes: Tensor,  # [B, N, C or 1, 4]
     scores: Tensor,  # [B, N, C], probabilities; NaN for padding
     *,
-    score_threshold: float,
-    iou_threshold: float,
+    score_threshold: float = 0.01,
+    iou_threshold: float = 0.65,
     max_detections: int | None = 300,
     class_agnostic: bool = False,
     multi_label: bool | None = None,

@@ -148,3 +148,8 @@ def test_stuff_maps_are_no_images_and_none_may_be_missing(tmp_path):
     assert len(dataset.image_ids) == 2
     with pytest.raises(FileNotFoundError, match=r"1 of the 2 images .* needs .*stuffthingmaps/train/1\.png"):
         Sources(dataset, (64, 64), cache=False, masks=True, stuff=True)
+
+
+@pytest.mark.parametrize("mask", [[[1, 1, 4.5, 1, 1, 3]], {"size": [4, 5], "counts": [3, 9, 8]}])
+def test_numbers_may_be_text(mask):
+    assert as_rle(json.loads(json.dumps(mask), parse_int=str, parse_float=str), (5, 4)) == as_rle(mask, (5, 4))
