@@ -24,9 +24,9 @@ def unpacked(stored: Any) -> Any:
 
 
 def as_json(stored: Any) -> bytes:
-    """Empty where there is no mask."""
+    """Empty where there is no mask. A stray click, which leaves a polygon of under three points, is none."""
     text = bytes(stored) if isinstance(stored, msgspec.Raw) else json.dumps(unpacked(stored)).encode()
-    return text if text.lstrip(b'[]{}" \t\r\n') not in (b"", b"null") else b""
+    return text if text.count(b",") >= 5 or b"counts" in text else b""
 
 
 def detached(stored: Any) -> Any:

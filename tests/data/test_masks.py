@@ -126,8 +126,8 @@ def test_any_json_is_a_mask_or_is_refused(value):
     [
         ({"size": [80, 64], "counts": [5120]}, "its size is"),
         ({"counts": [9]}, "add up to 9"),
-        ([[1, 2, 3]], "in pairs"),
-        ([[60, 44, 16, 16]], "three points"),
+        ([[1, 2, 3, 4, 5, 6, 7]], "in pairs"),
+        ([[60, 44, 16, 16]] * 2, "three points"),
     ],
 )
 def test_a_damaged_mask_is_named_by_check_and_by_training(tmp_path, mask, message):
@@ -153,3 +153,13 @@ def test_stuff_maps_are_no_images_and_none_may_be_missing(tmp_path):
 @pytest.mark.parametrize("mask", [[[1, 1, 4.5, 1, 1, 3]], {"size": [4, 5], "counts": [3, 9, 8]}])
 def test_numbers_may_be_text(mask):
     assert as_rle(json.loads(json.dumps(mask), parse_int=str, parse_float=str), (5, 4)) == as_rle(mask, (5, 4))
+
+
+@pytest.mark.parametrize("mask", [None, [], [[]], {}, "", [[60, 44, 16, 16]]])
+def test_an_object_without_a_mask_teaches_neither_a_mask_nor_the_background(tmp_path, mask):
+    content = json.loads((path := shapes.triangles(tmp_path, 1, "polygons") / "train" / "labels.json").read_text())
+    content["annotations"][1]["segmentation"] = mask
+    path.write_text(json.dumps(content))
+    masks = batch_of(tmp_path, (64, 80)).masks
+    assert masks.frames[0].isnan().all(1).tolist() == [False, True]
+    assert (masks.semantic[0] == -1).nonzero().tolist() == [[6, 8], [6, 9], [7, 8], [7, 9]]
