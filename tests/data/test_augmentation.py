@@ -1,7 +1,7 @@
 import cv2
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from fastdet.data.augmentation import Augmentation, Source, _in_hsv, render
@@ -19,6 +19,7 @@ KINDS = {
 
 @pytest.mark.parametrize("kind", KINDS)
 @given(SEEDS, st.sampled_from([(96, 96), (70, 150)]))
+@example(262144, (70, 150))
 def test_boxes_cover_their_objects_and_little_else(kind, seed, size):
     random = np.random.default_rng(seed)
 
@@ -35,7 +36,8 @@ def test_boxes_cover_their_objects_and_little_else(kind, seed, size):
     for left, top, right, bottom in rows[:, :4].round().astype(int):
         covered[max(top - 1, 0) : bottom + 1, max(left - 1, 0) : right + 1] = True
         assert kind == "turned" or bright[top + 1 : max(bottom - 1, 0), left + 1 : max(right - 1, 0)].all()
-    assert not (bright & ~covered)[1:-1, 1:-1].any()  # a sliver at the edge has no box
+    # A sliver at the edge of the canvas or of a tile has no box.
+    assert not cv2.erode((bright & ~covered).astype(np.uint8), np.ones((2, 2)), borderValue=0).any()
 
 
 def test_without_changes_a_sample_is_the_letterboxed_image():

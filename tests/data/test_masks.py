@@ -54,7 +54,7 @@ def test_masks_stay_on_their_objects(triangles, kind, seed, size):
         painted, covered = batch.images[0, 2 * label].numpy() > 70, masks[labels == label].any(0)
         for inner, outer in (painted, covered), (covered, painted):
             assert outer[cv2.erode(inner.astype(np.uint8), blur, borderValue=0) > 0].all()
-        assert cv2.dilate(painted.astype(np.uint8), blur)[::8, ::8][cells == label].all()
+        assert (batch.images[0, 2 * label, ::8, ::8].numpy()[cells == label] > 20).all()
         assert (cells[cv2.erode(covered.astype(np.uint8), blur, borderValue=0)[::8, ::8] > 0] < 2).all()
 
 
