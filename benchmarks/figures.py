@@ -18,7 +18,7 @@ HEADLINES = {
     "YOLOX's loss, against YOLOX": ("YOLOX's loss and backward, 8 real images", "yolox", "stock"),
     "NMS of 30,000 boxes, against torchvision": ("nms", "30,000 clustered", "torchvision"),
     "The same, against lsnms": ("nms", "30,000 clustered", "lsnms"),
-    "Post-processing, against Ultralytics": ("postprocess, 8 real images", "score 0.01", "Ultralytics"),
+    "Post-processing from logits, against Ultralytics": ("postprocess, 8 real images", "score 0.01", "Ultralytics"),
     "YOLOX-Nano on photos, against YOLOX": ("predict", "yolox-nano, 27 photos", "YOLOX"),
 }
 

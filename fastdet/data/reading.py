@@ -7,7 +7,7 @@ import numpy as np
 
 from fastdet.data import coco
 from fastdet.data.dataset import Dataset
-from fastdet.data.layout import UNSPLIT, files_below, standard_split
+from fastdet.data.layout import UNSPLIT, files_below, split_of, standard_split
 from fastdet.data.memory import collector_paused
 from fastdet.data.problems import Problem, refuse_errors
 from fastdet.data.voc import read_voc
@@ -31,20 +31,50 @@ def read_all(data: str | Path, problems: list[Problem], *, to_train: bool = Fals
     return {name: dataset.cleaned(problems) for name, dataset in splits.items()}
 
 
-@collector_paused()
 def read_split(data: str | Path, split: str | None = None) -> Dataset:
     """Give one split in pixels: by default the validation split, or the only one. COCO's boxes stay as they are."""
-    data, problems = Path(data).expanduser(), list[Problem]()
+    return _read_split(Path(data).expanduser(), split)[0]
+
+
+def read_for_scoring(data: str | Path, split: str | None) -> Dataset:
+    """The same, but where there is no validation split, "val" is the one that training holds out."""
+    data, log = Path(data).expanduser(), logging.getLogger("fastdet")
+    try:
+        dataset, name = _read_split(data, split)
+    except (ValueError, FileNotFoundError):
+        if standard_split(split or "val") != "val" or (data.is_file() and split_of(Path(data.name)) == "val"):
+            raise
+        splits = read_all(data, [])
+        if "val" in splits or not (splits.keys() == {"train"} or (split and splits.keys() & {"train", UNSPLIT})):
+            raise
+        dataset = read_for_training(data)[1]
+        log.warning(
+            "the data has no validation split, so the %d images that training holds out are scored",
+            len(dataset.image_ids),
+        )
+        return dataset
+    if name == UNSPLIT and not split:
+        log.warning(
+            "the data has no validation split, so all of it is scored; --split val scores what training holds out"
+        )
+    return dataset
+
+
+@collector_paused()
+def _read_split(data: Path, split: str | None) -> tuple[Dataset, str]:
+    """Also give its name."""
+    problems: list[Problem] = []
     if (splits := _read_other_than_coco(data, problems)) is None:
         if split and data.is_file():
             raise ValueError(f"{data} is one split already; give its folder to choose another")
-        return coco.read_coco(data, split)
+        found = coco.read_coco(data, split)
+        return found, split_of(found.source.relative_to(data if data.is_dir() else data.parent))
     name = standard_split(split) if split else "val" if "val" in splits else UNSPLIT
     dataset = splits[name].cleaned(problems) if name in splits else None
     refuse_errors(problems)
     if dataset is None:
         raise ValueError(f"{data} has no split {split or 'val'!r}; give --split, one of {', '.join(splits)}")
-    return dataset.in_pixels()
+    return dataset.in_pixels(), name
 
 
 def read_for_training(data: str | Path) -> tuple[Dataset, Dataset, bool]:

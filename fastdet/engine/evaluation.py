@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from fastdet.data.coco_results import read_results, results_json
 from fastdet.data.dataset import Dataset, Results
-from fastdet.data.reading import read_split
+from fastdet.data.reading import read_for_scoring, read_split
 from fastdet.data.sources import File, Frame
 from fastdet.engine.files import check_writable, replacing
 from fastdet.engine.limits import check_max_detections
@@ -42,7 +42,7 @@ def evaluate(
     Args:
         data: A COCO, YOLO or Pascal VOC folder or file.
         results: A COCO results file to score, in place of running any weights.
-        split: Which split of a folder to use; by default the validation split.
+        split: Which split of a folder to use; by default val. Without one, val is what train holds out.
         max_detections: The most that count for each image and class; a two-stage model keeps no more in an image.
         out: The folder for the metrics, the plots and the results file; the command makes a new one in runs/.
         overwrite: Replace what an earlier run left in the folder.
@@ -52,7 +52,7 @@ def evaluate(
     if results is not None and options:
         raise ValueError(f"a results file is scored as it is, so {', '.join(options)} would have no effect")
     check_max_detections(max_detections)
-    dataset = read_split(data, split)
+    dataset = read_split(data, split) if weights is None else read_for_scoring(data, split)
     if not dataset.image_ids or not dataset.class_ids:
         raise ValueError(f"{dataset.source} lists no {'categories' if dataset.image_ids else 'images'}")
     names = ["metrics.json", "precision_recall.png", "confusion.png", *["results.json"] * (results is None)]

@@ -24,7 +24,7 @@ class Recipe:
     Args:
         epochs: Passes over the training images.
         batch: Images in a step, over all devices.
-        accumulate: The parts in which each device works through its share of a batch.
+        accumulate: The parts in which each device works through its share of a batch; with a given batch, by default 1.
         size: The network's input in pixels: a side, or [height,width].
         seed: For the initial weights, the order of the images and their augmentation.
         optimizer: sgd (with Nesterov momentum) or adamw.

@@ -59,7 +59,7 @@ def train(
         data: A COCO, YOLO or Pascal VOC folder or file.
         out: The folder for the run, new or empty; the command makes a new one in runs/.
         model: By default that of the weights, or yolox-s.
-        backbone: For the models on a feature pyramid: resnet18, 34, 50 or 101; by default resnet50.
+        backbone: From retinanet to htc: resnet18, resnet34, resnet50 or resnet101; by default resnet50.
         weights: A .safetensors or .pth file to fine-tune, or coco for the official release.
         resume: Go on with the run in that folder, with its own settings.
         devices: How many GPUs to use, or processes on the CPU.

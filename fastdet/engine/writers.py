@@ -36,6 +36,8 @@ def draw(
         (width, height), below = cv2.getTextSize(text, font, scale, 1)
         x, y = max(min(left, picture.shape[1] - width), 0), max(top, height + below)
         cv2.rectangle(picture, (left, top), (right, bottom), colour, line)
+        if masks and width > 2 * (right - left):
+            continue  # it would hide the neighbours' masks
         cv2.rectangle(picture, (x, y - height - below), (x + width, y), colour, cv2.FILLED)
         cv2.putText(picture, text, (x, y - below), font, scale, (0, 0, 0), 1, cv2.LINE_AA)
     return picture

@@ -28,7 +28,8 @@ class ResNet(nn.Module):
             body: Any = timm.create_model(name, pretrained, features_only=True, out_indices=range(5 - levels, 5))
         except OSError as error:
             raise OSError(
-                f"cannot fetch timm/{name} from the Hugging Face hub, and it is not in its cache: {error}"
+                f"cannot fetch timm/{name} from the Hugging Face hub, and it is not in its cache; fetch it elsewhere "
+                f"and point HF_HOME at a copy of that cache, or give --weights. The cause: {error}"
             ) from error
         for module in body.modules():
             if isinstance(module, nn.Conv2d) and module.kernel_size == (3, 3):

@@ -6,7 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fastdet import engine
+from fastdet import engine, models
+from fastdet.data.reading import read_for_scoring, read_for_training
 from tests.data import shapes
 from tests.data.coco_files import labels, write
 from tests.inputs import SEEDS
@@ -143,3 +144,15 @@ def test_masks_that_the_labels_cannot_score_are_passed_over(tmp_path):
     found = [item | {"score": 0.5, "segmentation": {"size": [3, 3], "counts": [9]}} for item in content["annotations"]]
     metrics = score(tmp_path, found, content).metrics
     assert (metrics["AP"], "mask_AP" in metrics) == (pytest.approx(1), False)
+
+
+@pytest.mark.parametrize("make", shapes.FORMATS)
+@pytest.mark.parametrize("split", ["", "train"])
+def test_without_a_validation_split_val_is_what_training_holds_out(tmp_path, caplog, make, split):
+    make(tmp_path, list(map(shapes.rows_of, range(10))), split)
+    held_out = read_for_training(tmp_path)[1].file_names
+    assert (len(held_out), read_for_scoring(tmp_path, "val").file_names) == (2, held_out)
+    caplog.clear()
+    detector = models.build("yolox-nano", class_names=shapes.NAMES)
+    assert engine.evaluate(tmp_path, detector, size=32).images == (2 if split else 10)
+    assert ("holds out are scored" if split else "all of it is scored") in caplog.text
