@@ -23,7 +23,7 @@ def read_results(path: str | Path, dataset: Dataset) -> Results:
         raise ValueError(f"{path} is not a COCO results file, which is a list of detections")
     image_of = Places(dataset.image_ids, "image_id", f"images of {dataset.source}")
     labels = Places(dataset.class_ids, "category_id", "categories")
-    has_masks = dataset.has_mask.any() and any(isinstance(item, dict) and item.get("segmentation") for item in content)
+    has_masks = any(isinstance(item, dict) and item.get("segmentation") for item in content) and dataset.has_mask.any()
     masks: list[Rle | None] = []
 
     def row(item: Record) -> list[float]:

@@ -41,8 +41,8 @@ class Sample(NamedTuple):
 
 def sample_rois(proposals: Tensor, truth: Truth, iou: float, low_quality: bool, random: Random) -> Sample:
     """Proposals are [B, N, 4], padded with NaN. The objects' own boxes join them, so that there are positives."""
-    thresholds = {"positive_iou": iou, "negative_iou": iou}
-    matched = max_iou_assign(proposals, *truth, low_quality_iou=iou if low_quality else None, **thresholds)  # type: ignore[arg-type]
+    low_quality_iou = iou if low_quality else None
+    matched = max_iou_assign(proposals, *truth, positive_iou=iou, negative_iou=iou, low_quality_iou=low_quality_iou)
     is_object, objects = truth.labels >= 0, truth.labels.shape[1]
     gt_index = torch.cat([torch.arange(objects, device=proposals.device).where(is_object, -1), matched.gt_index], 1)
     places, filled = choose(gt_index >= 0, torch.cat([~is_object, matched.ignored], 1), ROIS, POSITIVE_ROIS, random)
@@ -69,6 +69,9 @@ class Rois(NamedTuple):
         filled = flat.isfinite().all(1)
         places = filled.nonzero()[:, 0] if _may_count(flat) else torch.arange(len(flat), device=flat.device)
         return Rois(places, places // max(boxes.shape[1], 1), flat.where(filled[:, None], 0)[places], filled[places])
+
+    def only(self, chosen: Tensor) -> "Rois":  # indices, or [R] bool
+        return Rois._make(field[chosen] for field in self)
 
     def take(self, values: Tensor) -> Tensor:  # [B, S, ...] -> [R, ...]
         return values.flatten(0, 1)[self.places]

@@ -85,7 +85,7 @@ class GridRcnn(Rcnn):
         rois = Rois.of(jittered(boxes, lesson.size, self.random))
         keys = sampling.uniform(rois.filled.shape, boxes.device, self.random) + rois.filled
         chosen = keys.topk(min(GRID_ROIS * len(boxes), len(keys))).indices
-        rois = Rois._make(field[chosen] for field in rois)
+        rois = rois.only(chosen)
         targets = grid_targets(rois.boxes, rois.take(lesson.truth.boxes_at(gt_index))).float()
         misses = [
             binary_cross_entropy_with_logits(self.grid.heat_maps(features).float(), targets, reduction="none")

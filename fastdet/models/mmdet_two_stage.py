@@ -12,7 +12,9 @@ from fastdet.losses.masks import STUFF_CLASSES
 from fastdet.losses.rpn import STRIDES
 from fastdet.models.mmdet_config import check_settings
 from fastdet.models.official import renamed
+from fastdet.models.pooling import FINEST_SCALE
 from fastdet.models.rcnn import CASCADE
+from fastdet.models.roi_heads import BOX_SIDE, MASK_SIDE
 
 # Each RoI head's model, without masks and with them.
 _MODELS = {
@@ -31,7 +33,8 @@ def _coder(shift: float, ratio: float) -> dict[str, Any]:
 def _extractor(side: int, strides: tuple[int, ...] = STRIDES[:-1]) -> dict[str, Any]:
     layer = {"type": "RoIAlign", "output_size": side, "sampling_ratio": 0, "aligned": True, "pool_mode": "avg"}
     layer |= {"out_size": side, "sample_num": 0}  # as older configs have it
-    return {"type": "SingleRoIExtractor", "roi_layer": layer, "featmap_strides": [*strides], "finest_scale": 56}
+    levels = {"featmap_strides": [*strides], "finest_scale": FINEST_SCALE}
+    return {"type": "SingleRoIExtractor", "roi_layer": layer, **levels}
 
 
 # What decides a model's detections.
@@ -41,8 +44,9 @@ _RPN = {"type": "RPNHead", "num_convs": 1, "anchor_generator": _ANCHORS, "bbox_c
 _RPN |= {"loss_cls": {"use_sigmoid": True}}
 _PLAIN = {"num_convs": 4, "norm_cfg": None, "conv_cfg": None}
 _ROI_HEAD = {
-    **{f"{part}_roi_extractor": _extractor(side) for part, side in (("bbox", 7), ("mask", 14), ("grid", 14))},
-    **{"semantic_roi_extractor": _extractor(14, (8,)), "semantic_fusion": ["bbox", "mask"]},
+    "bbox_roi_extractor": _extractor(BOX_SIDE),
+    **{f"{part}_roi_extractor": _extractor(MASK_SIDE) for part in ("mask", "grid")},
+    **{"semantic_roi_extractor": _extractor(MASK_SIDE, (8,)), "semantic_fusion": ["bbox", "mask"]},
     **{"shared_head": None, "mask_info_flow": True, "num_stages": len(CASCADE)},
     "semantic_head": {"type": "FusedSemanticHead", "fusion_level": 1, "num_classes": STUFF_CLASSES, **_PLAIN},
     "grid_head": {"type": "GridHead", "grid_points": 9, "num_convs": 8, "norm_cfg": {"type": "GN", "num_groups": 36}},
