@@ -18,7 +18,9 @@ extern const Backend backend;
 }
 namespace cuda {
 extern const Backend backend;
-}
+const char* load_error(int device);
+std::pair<int, int> versions();
+}  // namespace cuda
 
 namespace {
 
@@ -127,7 +129,7 @@ struct Owner {
 // Binds `backend.name(device, stream, threads, allocate, *fields)`: the fields of Op in order, with
 // nested structs flattened and a tensor for each pointer.
 template <class Op, size_t... I>
-void bind(py::class_<Backend>& type, const char* name, Kernel<Op> Backend::* kernel, std::index_sequence<I...>) {
+void bind(py::class_<Backend>& type, const char* name, Kernel<Op> Backend::*kernel, std::index_sequence<I...>) {
   type.def(name, [kernel](const Backend& backend, int device, uintptr_t stream, int threads, py::handle allocate,
                           const py::args& fields) {
     if (!(backend.*kernel)) throw py::type_error("only the CPU has this kernel");
@@ -174,6 +176,9 @@ PYBIND11_MODULE(_C, module) {
   module.attr("cpu_backends") = cpu_backends();
 #ifdef FASTDET_CUDA
   module.attr("cuda_backend") = cuda::backend;
+  module.def("cuda_load_error", cuda::load_error, py::call_guard<py::gil_scoped_release>(),
+             "The name of the error that loading a kernel on this GPU gives, or None.");
+  module.def("cuda_versions", cuda::versions, "Those of the linked runtime and of the driver, as 13000 for 13.0.");
 #else
   module.attr("cuda_backend") = py::none();
 #endif

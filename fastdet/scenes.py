@@ -73,6 +73,17 @@ def generate(
     return Scene(pred_boxes, pred_cls, pred_obj, anchors, gt_boxes, gt_labels)
 
 
+def anchor_boxes(anchors: Tensor, scale: float = 8) -> Tensor:
+    """ATSS's: a square of `scale` strides about each point."""
+    half = anchors[:, 2:3] * scale / 2
+    return torch.cat([anchors[:, :2] - half, anchors[:, :2] + half], -1)
+
+
+def level_sizes(anchors: Tensor) -> list[int]:
+    """Count the anchors of each stride, finest first."""
+    return anchors[:, 2].unique(return_counts=True)[1].tolist() or [0]
+
+
 def _owners(boxes: Tensor, size: int) -> Tensor:
     """Give each anchor the smallest box that touches its cell, or -1."""
     order = (boxes[:, 2:] - boxes[:, :2]).prod(1).argsort(descending=True)

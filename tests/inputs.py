@@ -3,6 +3,8 @@
 import torch
 from hypothesis import strategies as st
 
+from fastdet.demo.agreement import check_identical
+
 FLOAT_DTYPES = st.sampled_from([torch.float32, torch.float16, torch.bfloat16, torch.float64])
 BOX_FORMATS = st.sampled_from(["xyxy", "cxcywh", "xywh"])
 LAYOUTS = st.sampled_from(["contiguous", "sliced", "transposed", "stepped"])
@@ -50,8 +52,7 @@ def stored(draw, tensor):
     return relayout(tensor.to(draw(FLOAT_DTYPES)), draw(LAYOUTS))
 
 
-def assert_identical(actual, expected):
-    torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+assert_identical = check_identical
 
 
 def in_order_of(expected, rows):

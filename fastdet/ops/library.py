@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from fastdet.backends import BACKENDS
+from fastdet.backends import why_no_kernels
 
 LIBRARY = torch.library.Library("fastdet", "DEF")
 
@@ -103,7 +103,7 @@ def under_forward_mode() -> bool:
 
 def needs_twins_gradient(upstream: Tensor) -> bool:
     """A kernel's gradient has none of its own, so second derivatives go through the reference."""
-    return torch.is_grad_enabled() or upstream.device.type not in BACKENDS
+    return torch.is_grad_enabled() or why_no_kernels(upstream.device) is not None
 
 
 def first_rows(buffer: Tensor, count: int) -> Tensor:

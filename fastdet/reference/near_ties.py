@@ -1,4 +1,4 @@
-"""Tell a wrong SimOTA result from one that float32 rounding explains."""
+"""Tell a wrong assignment from one that float32 rounding explains."""
 
 import inspect
 from collections.abc import Callable, Sequence
@@ -8,10 +8,15 @@ import torch
 from torch import Tensor
 
 from fastdet.contract.simota import Problem, radius_or_default
+from fastdet.contract.soft_label import Problem as SoftLabelProblem
+from fastdet.contract.task_aligned import Problem as AlignedProblem
+from fastdet.reference import soft_label, task_aligned
 from fastdet.reference.assignment import each_image
+from fastdet.reference.dynamic_k import dynamic_k
 from fastdet.reference.simota import log_class_scores, score_pairs, simota_assign
 
 ROUNDING = 4 * torch.finfo(torch.float32).eps  # a few operations' worth
+CIOU_ERROR = 2 * ROUNDING  # from the arctangents; Ultralytics also adds 1e-7 to its denominators
 
 
 @torch.no_grad()
@@ -86,3 +91,47 @@ def cost_error(image: Problem, cost: Tensor) -> Tensor:
     labels = image.gt_labels.long().clamp(min=0)
     class_error = miss_error.sum(-1) - miss_error.T[labels] + ROUNDING * (miss_sum + 1)
     return image.cls_weight * class_error + ROUNDING * (cost.abs() + image.iou_weight)
+
+
+def possible_task_aligned(image: AlignedProblem, zeros_may_be_taken: bool = False) -> Tensor:
+    """`zeros_may_be_taken`: Ultralytics fills a box's places with whichever anchors of metric 0 topk returns."""
+    pairs = task_aligned.score_pairs(image, torch.float64)
+    most, least = pairs.overlap + CIOU_ERROR, (pairs.overlap - CIOU_ERROR).clamp(min=0)
+    low, high = (task_aligned.pair_cost(image, pairs._replace(overlap=overlap)) for overlap in (most, least))
+    slack = ROUNDING * (image.alpha + image.beta)
+    box_count, device = len(low), low.device
+    cost = Range(low * (1 - ROUNDING) - slack, high * (1 + ROUNDING) + slack)
+    if zeros_may_be_taken:
+        cost = Range(cost.low, cost.high.where(cost.high < 87, torch.inf))  # its metric underflows
+    contest = Range(*((-overlap).where(pairs.in_reach, torch.inf) for overlap in (most, least)))
+    possible = possible_results(*possibly_taken(cost, torch.full((box_count,), image.topk, device=device)), contest)
+    if image.final_topk is None:
+        return possible
+
+    may_win, must_win = possible[:-1], possible[:-1] & (possible.sum(0) == 1)
+    huge = torch.finfo(torch.float64).max  # a win without a metric is still kept, last
+    wins = Range(
+        cost.low.clamp(max=huge).where(may_win, torch.inf), cost.high.clamp(max=huge).where(must_win, torch.inf)
+    )
+    may_keep, must_keep = possibly_taken(wins, torch.full((box_count,), image.final_topk, device=device))
+    return torch.cat([may_keep, ~must_keep.any(0, keepdim=True)])
+
+
+def possible_soft_label(image: SoftLabelProblem) -> Tensor:
+    cost, iou, miss_sum, prior = soft_label.score_pairs(image, torch.float64)
+    # A power of ten magnifies the rounding of its exponent.
+    exponent = prior.log().abs().nan_to_num(0, 0, 0) + 3 * image.center_radius
+    error = ROUNDING * (cost.abs() + 2 * miss_sum + prior * exponent + image.iou_weight + 1)
+    error = error.where(cost.isfinite(), 0)
+    costs = Range(cost - error, cost + error)
+    return possible_results(*possibly_taken(costs, dynamic_k(iou, image.topk)), costs)
+
+
+def unexplained_task_aligned(gt_index: Tensor, *arguments: Any, **options: Any) -> Tensor:
+    problem = problem_of(task_aligned.task_aligned_assign, AlignedProblem, arguments, options)
+    return unexplained(gt_index, problem, possible_task_aligned)
+
+
+def unexplained_soft_label(gt_index: Tensor, *arguments: Any, **options: Any) -> Tensor:
+    problem = problem_of(soft_label.dynamic_soft_label_assign, SoftLabelProblem, arguments, options)
+    return unexplained(gt_index, problem, possible_soft_label)

@@ -8,7 +8,7 @@ from torch.nn.functional import pad
 
 import fastdet
 from fastdet import reference
-from fastdet.reference import atss, max_iou, simota, soft_label, task_aligned
+from fastdet.reference import atss, max_iou, near_ties, simota, soft_label, task_aligned
 from fastdet.reference.assignment import assignment_of, distances, each_image, ground_truth, pooled_iou
 from fastdet.reference.candidates import masks
 from fastdet.reference.iou import to_corners
@@ -20,7 +20,6 @@ from fastdet.reference.near_ties import (
     problem_of,
     unexplained,
 )
-from tests import near_ties
 
 # The peers round the edges of the centre region, and YOLOX takes areas from sizes rather than from corners.
 GEOMETRY_ERROR = 1e-5

@@ -74,7 +74,7 @@ def problems(draw, name):
     gt_boxes = gt_boxes + torch.tensor([-1, -1, 1, 1]) * draw(st.sampled_from([0, 5, 20]))
     options = {option: draw(st.sampled_from(values)) for option, values in CHOICES[name].items()}
     options["box_format"] = box_format = draw(BOX_FORMATS)
-    by_anchor_boxes = name not in assigners.UNEXPLAINED
+    by_anchor_boxes = name not in assigners.NEAR_TIE_PROOFS
 
     if by_anchor_boxes:
         shared = assigners.anchor_boxes(anchors, draw(st.sampled_from([4, 8, 0.5])))
@@ -116,14 +116,14 @@ def test_result_equals_the_reference_outside_near_ties(backend, name, data):
     assert_identical(arguments, before)
 
 
-@pytest.mark.parametrize("name", assigners.UNEXPLAINED)
+@pytest.mark.parametrize("name", assigners.NEAR_TIE_PROOFS)
 def test_a_wrong_anchor_is_not_taken_for_a_near_tie(name):
     arguments, _ = assigners.call_on(name, scenes.generate(images=1, size=160, boxes=6))
     result = getattr(reference, name)(*arguments)
     positives = result.positive_index[0, :2]
     gt_index = result.gt_index.clone()
     gt_index[0, positives] = torch.stack([torch.tensor(-1), (gt_index[0, positives[1]] + 1) % 6])
-    assert_identical(assigners.UNEXPLAINED[name](gt_index, *arguments)[0].nonzero().flatten(), positives)
+    assert_identical(assigners.NEAR_TIE_PROOFS[name](gt_index, *arguments)[0].nonzero().flatten(), positives)
 
 
 @pytest.mark.slow
@@ -211,7 +211,7 @@ def test_a_bad_label_is_named(backend, capfd, name, label):
     if backend.device == "cuda":
         pytest.skip("a device-side assert ends the process; see test_gpu.py")
     classes = "pred_cls has 3 classes"
-    if name not in assigners.UNEXPLAINED:
+    if name not in assigners.NEAR_TIE_PROOFS:
         classes, label = f"the limit is {2**30} classes", 2**30 if label == 3 else label
     scene = scenes.generate(images=2, size=32, classes=3, boxes=2)
     scene = scene._replace(gt_labels=torch.tensor([[0, -1], [1, label]]))

@@ -7,18 +7,15 @@ from hypothesis import strategies as st
 
 import fastdet
 from fastdet import reference
+from fastdet.demo.agreement import check_soft_nms
 from tests import box_sets
-from tests.inputs import assert_identical
 from tests.ops.test_nms import THRESHOLDS, scored_boxes
 
 METHODS = ["gaussian", "linear"]
 
 
 def assert_right(backend, *inputs, **options):
-    kept, scores = backend(fastdet.soft_nms, *inputs, **options)
-    expected_kept, expected_scores = reference.soft_nms(*inputs, **options)
-    assert_identical(kept, expected_kept)
-    torch.testing.assert_close(scores, expected_scores, rtol=2e-7, atol=1e-300)
+    check_soft_nms(backend(fastdet.soft_nms, *inputs, **options), reference.soft_nms(*inputs, **options))
 
 
 @given(scored_boxes(counts=(40, 9, 140, 1, 0)), st.sampled_from(METHODS), THRESHOLDS, st.sampled_from([1e-3, 0, 0.3]))
