@@ -5,6 +5,10 @@
 #include <stdint.h>
 #include <string.h>
 
+#ifdef FASTDET_EMULATOR
+#include <approximate.h>
+#endif
+
 // Always inlined: the linker could otherwise hand baseline code a copy built for AVX-512.
 #define FASTDET_HOST_INLINE inline __attribute__((always_inline))
 #ifdef __CUDACC__
@@ -37,23 +41,29 @@ FASTDET_INLINE float log(float x) { return ::logf(x); }
 FASTDET_INLINE float atan(float x) { return ::atanf(x); }
 FASTDET_INLINE double atan(double x) { return ::atan(x); }
 
-// For class scores, never for an IoU. The GPU's own approximations are within 2 ulp, at a fifth of the cost.
+// For class scores, never for an IoU. A GPU uses its own approximations, which flush denormals to zero and need not be
+// monotonic. Its reciprocal is within 1 ulp, and its square root within 2^-23 of itself. Its exp is within
+// 2 + 1.173 |x| ulp: 2 from ex2, and the rest from rounding x log2(e).
 template <class T> FASTDET_INLINE T quick_exp(T x) { return exp(x); }
 template <class T> FASTDET_INLINE T quick_divide(T a, T b) { return a / b; }
 template <class T> FASTDET_INLINE T quick_sqrt(T x) { return sqrt(x); }
 #ifdef __CUDA_ARCH__
-#define FASTDET_APPROXIMATE(instruction, x) asm(instruction ".approx.ftz.f32 %0, %0;" : "+f"(x))
+#define FASTDET_APPROXIMATE(instruction, x) asm(#instruction ".approx.ftz.f32 %0, %0;" : "+f"(x))
+#elif defined(FASTDET_EMULATOR)
+#define FASTDET_APPROXIMATE(instruction, x) x = ::emulator::approximate::instruction(x)
+#endif
+#ifdef FASTDET_APPROXIMATE
 FASTDET_INLINE float quick_exp(float x) {
   x *= 1.44269504f;
-  FASTDET_APPROXIMATE("ex2", x);
+  FASTDET_APPROXIMATE(ex2, x);
   return x;
 }
 FASTDET_INLINE float quick_divide(float a, float b) {
-  FASTDET_APPROXIMATE("rcp", b);
+  FASTDET_APPROXIMATE(rcp, b);
   return a * b;
 }
 FASTDET_INLINE float quick_sqrt(float x) {
-  FASTDET_APPROXIMATE("sqrt", x);
+  FASTDET_APPROXIMATE(sqrt, x);
   return x;
 }
 #endif

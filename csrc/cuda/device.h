@@ -81,19 +81,13 @@ FASTDET_DEVICE void store_relaxed(float* to, float value) { *static_cast<volatil
 #endif
 
 // Moves in 16-byte accesses.
-template <class T> struct alignas(16) Aligned {
-  T value;
-};
+template <class T> struct alignas(16) Aligned { T value; };
 
 // ---- Launching. Where a kernel's __launch_bounds__ names few blocks, ptxas would spill registers to fit more.
 
 inline void check(cudaError_t status) {
-  if (status == cudaSuccess) return;
-  std::string message = std::string("fastdet: CUDA error: ") + cudaGetErrorString(status);
-  if (status == cudaErrorInsufficientDriver)
-    message += "; update the driver, or reinstall fastdet with CUDA_HOME at an older toolkit";
-  if (status == cudaErrorNoKernelImageForDevice) message += "; reinstall fastdet with this GPU in TORCH_CUDA_ARCH_LIST";
-  throw std::runtime_error(message);
+  if (status != cudaSuccess)
+    throw std::runtime_error(std::string("fastdet: CUDA error: ") + cudaGetErrorString(status));
 }
 
 class DeviceGuard {

@@ -18,6 +18,7 @@ CACHE = ROOT / "build" / "tests"
 CXX = os.environ.get("CXX", "g++")
 
 COMMON = ["-std=c++17", "-O2", "-g1", "-fPIC", "-fvisibility=hidden", "-ffp-contract=off"]
+EMULATED = ["-DFASTDET_EMULATOR", "-DFASTDET_ISA=cuda", f"-I{HERE}", "-xc++"]
 SANITIZERS = {
     None: [],
     "address": ["-O1", "-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all"],
@@ -27,9 +28,13 @@ SANITIZERS = {
 
 def emulator(sanitizer=None, csrc=CSRC):
     """The CUDA sources, for the host."""
-    flags = [*SANITIZERS[sanitizer], "-DFASTDET_EMULATOR", "-DFASTDET_ISA=cuda", f"-I{HERE}", "-xc++"]
+    flags = [*SANITIZERS[sanitizer], *EMULATED]
     jobs = [(source, flags) for source in [*sorted(csrc.glob("cuda/*.cu")), HERE / "export.cpp"]]
     return _library([*jobs, (HERE / "scheduler.cpp", ["-fcf-protection=none"])], csrc)
+
+
+def emulated_maths():
+    return ctypes.CDLL(str(_library([(HERE / "maths.cpp", EMULATED)], CSRC)))
 
 
 def cpu_kernels(sanitizer, *target):

@@ -23,7 +23,6 @@ struct cudaLaunchConfig_t {
 
 using cudaError_t = const char*;  // the message itself
 constexpr cudaError_t cudaSuccess = nullptr;
-inline const cudaError_t cudaErrorInsufficientDriver = "old driver", cudaErrorNoKernelImageForDevice = "no image";
 
 namespace emulator {
 
