@@ -45,13 +45,16 @@ endif()
 
 if(NVCC)
   # nvcc is called directly: CMake's own CUDA support does not know the layout of NVIDIA's wheels.
-  file(GLOB cuda_kernels cuda/*.cu)
+  file(GLOB cuda_kernels CONFIGURE_DEPENDS cuda/*.cu)
+  # In a file, so that the tests inspect code that is compiled in the same way.
+  file(STRINGS cuda/nvcc-options.txt nvcc_options)
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS cuda/nvcc-options.txt)
   foreach(source IN LISTS cuda_kernels)
     cmake_path(GET source FILENAME name)
     add_custom_command(
       OUTPUT ${name}.o
       COMMAND "${NVCC}" -c "${source}" -o ${name}.o -MD -MF ${name}.d -I "${PROJECT_SOURCE_DIR}" -ccbin "${CMAKE_CXX_COMPILER}"
-              -std=c++17 -O3 --fmad=false -lineinfo -Xcompiler=-fPIC,-fvisibility=hidden ${NVCC_TARGETS}
+              ${nvcc_options} ${NVCC_TARGETS}
       DEPFILE ${name}.d
       VERBATIM)
     target_sources(_C PRIVATE ${name}.o)
