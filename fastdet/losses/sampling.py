@@ -10,6 +10,7 @@ from fastdet.losses.pyramid import Truth
 from fastdet.ops.max_iou import max_iou_assign
 
 ROIS, POSITIVE_ROIS = 512, 128  # at most, in an image
+SMALLEST_CHUNK = 16
 
 Random = torch.Generator | None
 
@@ -72,6 +73,14 @@ class Rois(NamedTuple):
 
     def only(self, chosen: Tensor) -> "Rois":  # indices, or [R] bool
         return Rois._make(field[chosen] for field in self)
+
+    def chunks(self, size: int) -> list["Rois"]:
+        """Split them. Off the CPU, repeats fill the last chunk to a power of two, since cuDNN plans for each shape."""
+        rois, count = self, len(self.places)
+        if (rest := count % size) and not _may_count(self.boxes):
+            last_size = min(max(1 << (rest - 1).bit_length(), SMALLEST_CHUNK), size)
+            rois = self.only(torch.arange(count - rest + last_size, device=self.boxes.device).clamp(max=count - 1))
+        return [Rois._make(fields) for fields in zip(*(field.split(size) for field in rois), strict=True)]
 
     def take(self, values: Tensor) -> Tensor:  # [B, S, ...] -> [R, ...]
         return values.flatten(0, 1)[self.places]

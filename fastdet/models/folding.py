@@ -13,10 +13,13 @@ from fastdet.models.winograd import gains, tiled_convolution, tiled_kernels
 Module = TypeVar("Module", bound=nn.Module)
 
 
-def for_inference(detector: Module, device: torch.device | str = "cpu", *, portable: bool = False) -> Module:
+def for_inference(
+    detector: Module, device: torch.device | str = "cpu", *, portable: bool = False, dtype: torch.dtype = torch.float32
+) -> Module:
     """Give a faster copy that cannot train: batch norm folded in, and channels last.
 
-    On the CPU its activations are fused too, unless it is to be `portable`, for export.
+    On the CPU its activations are fused too, unless it is to be `portable`, for export. With a half `dtype`, call it
+    under autocast to that dtype: the weights that autocast would convert at each call are converted once.
     """
     folded = copy.deepcopy(detector).float().eval().requires_grad_(False)
     for module in list(folded.modules()):
@@ -26,7 +29,11 @@ def for_inference(detector: Module, device: torch.device | str = "cpu", *, porta
                 setattr(module, name, nn.utils.fuse_conv_bn_eval(_plain(first), second))
                 setattr(module, next_name, nn.Identity())
     folded.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-    if not portable and torch.device(device).type == "cpu" and torch.backends.mkldnn.is_available():
+    if dtype != torch.float32:
+        for module in folded.modules():
+            if isinstance(module, nn.Conv2d | nn.ConvTranspose2d | nn.Linear):
+                module.to(dtype)
+    elif not portable and torch.device(device).type == "cpu" and torch.backends.mkldnn.is_available():
         for module in list(folded.modules()):
             for name, child in module.named_children():
                 if isinstance(child, ConvBlock):

@@ -14,6 +14,7 @@ from fastdet.losses.grid import GRID, decode_grid, grid_targets, jittered
 from fastdet.losses.pyramid import Size
 from fastdet.losses.sampling import Rois, Sample
 from fastdet.models.heads import PRIOR_LOGIT
+from fastdet.models.precision import GroupNorm
 from fastdet.models.pyramid import WIDTH
 from fastdet.models.rcnn import Design, Lesson, Pool, Rcnn, for_each_detection
 from fastdet.models.roi_heads import MASK_SIDE, initialised
@@ -59,12 +60,12 @@ class GridHead(nn.Module):
         super().__init__()
         convs = Conv3x3(WIDTH, GRID_WIDTH, 2), *(Conv3x3(GRID_WIDTH, GRID_WIDTH) for _ in range(7))
         self.convs = nn.Sequential(
-            *(nn.Sequential(initialised(conv), nn.GroupNorm(36, GRID_WIDTH), nn.ReLU(inplace=True)) for conv in convs)
+            *(nn.Sequential(initialised(conv), GroupNorm(36, GRID_WIDTH), nn.ReLU(inplace=True)) for conv in convs)
         )
         self.first_order, self.second_order = Fusion(), Fusion()
         self.heat_maps = nn.Sequential(
             initialised(nn.ConvTranspose2d(GRID_WIDTH, GRID_WIDTH, 4, 2, 1, groups=POINTS), 0.001),
-            nn.GroupNorm(POINTS, GRID_WIDTH),
+            GroupNorm(POINTS, GRID_WIDTH),
             nn.ReLU(inplace=True),
             initialised(nn.ConvTranspose2d(GRID_WIDTH, POINTS, 4, 2, 1, groups=POINTS), 0.001, PRIOR_LOGIT),
         )

@@ -3,12 +3,13 @@
 from typing import Any
 
 from torch import Tensor, nn
-from torch.nn.functional import avg_pool2d, interpolate
+from torch.nn.functional import avg_pool2d
 
 from fastdet.contract.common import check_choice
 from fastdet.losses.masks import SEMANTIC_STRIDE, STUFF_CLASSES, Masks, semantic_loss
 from fastdet.losses.sampling import Rois, Sample
 from fastdet.models.pooling import Pooler
+from fastdet.models.precision import resized
 from fastdet.models.pyramid import WIDTH
 from fastdet.models.rcnn import CASCADE, Design, Lesson, Pool, Rcnn
 from fastdet.models.roi_heads import MASK_SIDE, activated, four_convolutions, initialised
@@ -24,8 +25,8 @@ class SemanticBranch(nn.Module):
         self.source, self.cls = source, nn.ModuleDict({source: initialised(nn.Conv2d(WIDTH, classes, 1), 0.01)})
 
     def forward(self, levels: tuple[Tensor, ...]) -> Tensor:
-        resized = (interpolate(level, levels[1].shape[2:], mode="bilinear", align_corners=True) for level in levels)
-        features: Tensor = self.convs(sum(lateral(x) for lateral, x in zip(self.laterals, resized, strict=True)))
+        alike = (resized(level, levels[1].shape[2:]) for level in levels)
+        features: Tensor = self.convs(sum(lateral(x) for lateral, x in zip(self.laterals, alike, strict=True)))
         return features
 
 

@@ -2,14 +2,14 @@
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import interpolate
 
 from fastdet.models.blocks import CrossStage, PyramidPool, Style
+from fastdet.models.precision import upsampled
 from fastdet.models.winograd import Conv1x1, Conv3x3
 
 
 def _onto(coarse: Tensor, fine: Tensor) -> Tensor:
-    return torch.cat([interpolate(coarse, scale_factor=2.0), fine], 1)
+    return torch.cat([upsampled(coarse), fine], 1)
 
 
 class PathAggregation(nn.Module):
@@ -90,7 +90,7 @@ class TopDownPyramid(nn.Module):
     def forward(self, features: list[Tensor]) -> list[Tensor]:
         merged = [lateral(x) for lateral, x in zip(self.laterals, features, strict=True)]
         for level in reversed(range(len(merged) - 1)):
-            merged[level] = merged[level] + interpolate(merged[level + 1], scale_factor=2.0)
+            merged[level] = merged[level] + upsampled(merged[level + 1])
         return [output(x) for output, x in zip(self.outputs, merged, strict=True)]
 
 

@@ -28,7 +28,9 @@ class Pooler:
         self.size = self.height * stride, width * stride
         bordered = (pad(level, (1, 1, 1, 1), "replicate") for level in levels)
         stacked = torch.cat([pad(level, (0, width + 2 - level.shape[3])) for level in bordered], 2)
-        self.map = stacked.to(torch.promote_types(stacked.dtype, torch.float32))
+        # roi_align takes boxes in the map's dtype, and half precision cannot place them.
+        layout = torch.preserve_format if stacked.is_cpu else torch.contiguous_format  # a GPU needs only `planar`
+        self.map = stacked.to(torch.promote_types(stacked.dtype, torch.float32), memory_format=layout)
         self.planar = self.map.contiguous()  # torchvision would make this copy at each call
 
     def __call__(self, rois: Rois, side: int) -> Tensor:  # [R, C, side, side]

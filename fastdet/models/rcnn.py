@@ -183,6 +183,6 @@ class Rcnn(Detector):
 
 def for_each_detection(found: Detections, head: Callable[[Rois], Tensor]) -> Tensor:  # [B, D, ...], padded with 0
     rois = Rois.of(found.boxes.where(found.labels[..., None] >= 0, torch.nan))
-    rois = rois.only(rois.filled)
-    parts = map(Rois._make, zip(*(field.split(ROIS_AT_A_TIME) for field in rois), strict=True))
-    return rois.spread(torch.cat(list(map(head, parts))), found.boxes).nan_to_num_()
+    rois = rois.only(rois.filled.nonzero()[:, 0])
+    values = torch.cat([head(chunk) for chunk in rois.chunks(ROIS_AT_A_TIME)])[: len(rois.places)]
+    return rois.spread(values, found.boxes).nan_to_num_()

@@ -30,7 +30,7 @@ def select_detections(
     if not multi_label:
         passes &= numbers == scores.argmax(2, keepdim=True)
     if wanted is not None:
-        passes &= torch.isin(numbers, numbers.new_tensor(wanted))
+        passes &= torch.isin(numbers, torch.tensor(wanted, dtype=torch.int64).to(numbers.device, non_blocking=True))
 
     def select(boxes: Tensor, scores: Tensor, passes: Tensor) -> tuple[Tensor, ...]:
         rois, labels = passes.nonzero().unbind(1)
@@ -39,9 +39,9 @@ def select_detections(
         return tuple(field[kept] for field in fields)
 
     images = list(map(select, boxes, scores, passes))
-    counts = numbers.new_tensor([len(image[0]) for image in images])
-    found = contract.empty_detections(counts, int(counts.max()) if max_detections is None else max_detections)
+    slots = max(len(image[0]) for image in images) if max_detections is None else max_detections
+    found = contract.empty_detections(numbers.new_empty(len(images)), slots)
     for field, parts, padding in zip(found, zip(*images, strict=True), (0, 0, -1, -1), strict=False):
         filled = pad_sequence(list(parts), batch_first=True, padding_value=padding)
         field.fill_(padding)[:, : filled.shape[1]] = filled
-    return found
+    return found._replace(counts=(found.labels >= 0).sum(1))

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from fastdet.losses.pyramid import STRIDES
 from fastdet.models.heads import PRIOR_LOGIT
+from fastdet.models.precision import GroupNorm
 from fastdet.models.pyramid import WIDTH
 from fastdet.models.winograd import Conv3x3
 
@@ -28,7 +29,7 @@ def tower(depth: int, *, norm: bool, bias: bool) -> nn.Sequential:
         conv = convolution(bias=0 if bias else None)
         if not norm:  # at the papers' 0.01, each layer would pass on a third of its signal, and learning start late
             nn.init.kaiming_normal_(conv.weight, nonlinearity="relu")
-        return nn.Sequential(conv, nn.GroupNorm(32, WIDTH) if norm else nn.Identity(), nn.ReLU(inplace=True))
+        return nn.Sequential(conv, GroupNorm(32, WIDTH) if norm else nn.Identity(), nn.ReLU(inplace=True))
 
     return nn.Sequential(*(layer() for _ in range(depth)))
 

@@ -1,5 +1,9 @@
+from unittest import mock
+
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 from fastdet.losses.sampling import Rois
 from fastdet.models.pooling import Pooler
@@ -26,3 +30,14 @@ def test_one_call_pools_as_torchvision_does_on_each_level(backend, set_threads):
     torch.testing.assert_close(found, with_gradients(every[chosen, range(len(chosen))]), atol=5e-4, rtol=1e-4)
     set_threads(3)
     assert_identical(with_gradients(Pooler(levels, 4)(rois, 7)), found)
+
+
+@given(count=st.integers(0, 70), size=st.sampled_from([1, 24, 32]))
+def test_chunks_that_are_filled_up_begin_with_every_roi_in_order(count, size):
+    rois = Rois.of(torch.rand(1, count, 4))
+    assert sum(len(chunk.boxes) for chunk in rois.chunks(size)) == count
+    with mock.patch("fastdet.losses.sampling._may_count", return_value=False):
+        chunks = rois.chunks(size)
+    assert {len(chunk.boxes) for chunk in chunks} <= ({16, size} if count else {0})
+    for field, parts in zip(rois, zip(*chunks, strict=True), strict=True):
+        assert torch.equal(torch.cat(parts)[:count], field)
