@@ -10,13 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastdet.contract.postprocess import Detections
 from fastdet.data.found_mask import Mask
 from fastdet.data.images import Pixels, letterbox
 from fastdet.data.sources import File, Frame, Sources, frame_readers, list_files, prefetched
 from fastdet.engine.limits import MOST_DETECTIONS, SIDES, input_size, postprocess_options
-from fastdet.engine.runners import check_built_in, choose_device, open_runner
+from fastdet.engine.runners import OVERFLOWED, check_built_in, choose_device, open_runner
 from fastdet.engine.tiling import Window, is_whole, windows
+from fastdet.engine.transfers import Awaited, transfers_for
 from fastdet.engine.weights import Weights
 from fastdet.losses.deltas import clipped
 from fastdet.models.catalogue import is_on_a_pyramid
@@ -40,6 +40,12 @@ class Prediction(NamedTuple):
     names: list[str]  # of the labels
     error: str | None = None
     masks: list[Mask] | None = None  # from a model that has them
+
+
+class _View(NamedTuple):
+    frame: Frame
+    window: Window
+    is_last: bool  # of its frame
 
 
 class _Found(NamedTuple):
@@ -71,6 +77,7 @@ class Predictor:
         max_detections: int | None = None,
         tile: int | None = None,
         overlap: float = 0.25,
+        precision: str = "float32",
     ) -> None:
         """Load the weights.
 
@@ -88,9 +95,11 @@ class Predictor:
             max_detections: The most to keep in an image or a tile; by default 300.
             tile: Also look at tiles of this many pixels, for small objects in large images.
             overlap: The share of a tile that its neighbour repeats.
+            precision: Of the network: float32, bfloat16 or float16. Boxes are decoded in float32.
         """
         place = choose_device(device)
-        self._runner = open_runner(weights, model, names, place)
+        self._runner = open_runner(weights, model, names, place, precision)
+        self._transfers = transfers_for(self._runner.device)
         self.description = description = self._runner.description
         self.size = input_size(size, description.preprocessing.size)
         if self._runner.size not in (None, self.size):
@@ -125,7 +134,7 @@ class Predictor:
                 else f"a {type(image).__name__}"
             )
             raise ValueError(f"image is {found} but must be a uint8 array of [H, W, 3], BGR; for files, call stream")
-        return next(self.detect([lambda: Frame(File(Path(), ""), image)]))[1]
+        return next(self._detect_frames([Frame(File(Path(), ""), image)], clip=True))[1]
 
     def stream(self, source: Sources) -> Iterator[Prediction]:
         """Detect in images, folders, globs and videos, as the results are asked for."""
@@ -136,9 +145,11 @@ class Predictor:
     ) -> Iterator[tuple[Frame, Prediction]]:
         """Give each frame with its detections, which `clip` cuts to the image."""
         frames = prefetched(readers, min(torch.get_num_threads(), 8), 1 if self.tile else self.batch)
-        views, parts = itertools.chain.from_iterable(map(self._views, frames)), []
-        while batch := list(itertools.islice(views, self.batch)):
-            found = self._detect_in([(frame.pixels, window) for frame, window, _ in batch if frame.pixels is not None])
+        return self._detect_frames(frames, clip=clip)
+
+    def _detect_frames(self, frames: Iterable[Frame], *, clip: bool) -> Iterator[tuple[Frame, Prediction]]:
+        parts = []
+        for batch, found in self._transfers.in_turn(self._launches(frames)):
             for frame, _, is_last in batch:
                 if frame.pixels is None:
                     logging.getLogger("fastdet").warning("%s", frame.error)
@@ -150,23 +161,39 @@ class Predictor:
                     yield frame, self._merged(frame, frame.pixels, parts, clip)
                     parts = []
 
-    def _views(self, frame: Frame) -> list[tuple[Frame, Window, bool]]:
+    def _launches(self, frames: Iterable[Frame]) -> Iterator[tuple[list[_View], Iterator[_Found]]]:
+        views = itertools.chain.from_iterable(map(self._views, frames))
+        while batch := list(itertools.islice(views, self.batch)):
+            readable = [(frame.pixels, window) for frame, window, _ in batch if frame.pixels is not None]
+            yield batch, self._launch(readable) if readable else iter(())
+
+    def _views(self, frame: Frame) -> list[_View]:
         height, width = (0, 0) if frame.pixels is None else frame.pixels.shape[:2]
         *tiles, whole = windows(width, height, self.tile, self.overlap)
-        return [*((frame, tile, False) for tile in tiles), (frame, whole, True)]
+        return [*(_View(frame, tile, is_last=False) for tile in tiles), _View(frame, whole, is_last=True)]
 
-    def _detect_in(self, views: list[tuple[Pixels, Window]]) -> Iterator[_Found]:
-        canvases, fill = np.empty((len(views), *self.size, 3), np.uint8), self.description.preprocessing.fill
+    def _launch(self, views: list[tuple[Pixels, Window]]) -> Iterator[_Found]:
+        """Start a batch at once. Only reading the result waits for it."""
+        canvases, fill = self._transfers.host_buffer(len(views), *self.size, 3), self.description.preprocessing.fill
         scales = [
             letterbox(pixels[window.top : window.bottom, window.left : window.right], canvas, fill)
-            for (pixels, window), canvas in zip(views, canvases, strict=True)
+            for (pixels, window), canvas in zip(views, canvases.numpy(), strict=True)
         ]
+        return self._collect(self._transfers.launch(self._run, canvases), views, scales)
+
+    def _run(self, canvases: Tensor) -> list[Tensor]:
         with torch.no_grad():
-            found = self._runner.detect(torch.from_numpy(canvases).permute(0, 3, 1, 2), **self.options)
-        masks = found.masks.cpu() if isinstance(found, MaskedDetections) else torch.empty(*found.scores.shape, 0)
-        images = Detections._make(field.cpu() for field in found).unpadded()
-        for (pixels, window), scale, (boxes, scores, labels, _), own in zip(views, scales, images, masks, strict=True):
-            part = _Found(boxes / scale, scores, labels, own[: len(boxes)])
+            found = self._runner.detect(canvases.permute(0, 3, 1, 2), **self.options)
+        masks = found.masks if isinstance(found, MaskedDetections) else found.scores.new_empty(*found.scores.shape, 0)
+        return [found.counts, found.boxes, found.scores, found.labels, masks]
+
+    def _collect(self, awaited: Awaited, views: list[tuple[Pixels, Window]], scales: list[float]) -> Iterator[_Found]:
+        counts, *fields = awaited()
+        for index, ((pixels, window), scale, count) in enumerate(zip(views, scales, counts.tolist(), strict=True)):
+            if count == OVERFLOWED:
+                raise FloatingPointError("the network's values overflow float16; set precision to bfloat16 or float32")
+            boxes, scores, labels, masks = (field[index, :count] for field in fields)
+            part = _Found(boxes / scale, scores, labels, masks)
             if self.tile:
                 part.boxes.add_(boxes.new_tensor(window[:2] * 2))
                 part = part.only(is_whole(part.boxes, window, pixels.shape[1], pixels.shape[0]))

@@ -9,12 +9,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fastdet.contract.common import check_choice
 from fastdet.contract.postprocess import Detections
 from fastdet.data.memory import keep_freed_memory
 from fastdet.engine.weights import Weights, adjusted, detector_of, parse_description
-from fastdet.models import Description, build, for_inference
+from fastdet.models import Description, Detector, build, for_inference
 
 BUILT_IN_KEY = "fastdet.postprocess"
+PRECISIONS = ("float32", "bfloat16", "float16")
+OVERFLOWED = -1  # in place of an image's count of detections
 
 
 class Runner(NamedTuple):
@@ -22,16 +25,42 @@ class Runner(NamedTuple):
     detect: Callable[..., Detections]  # (images [B, 3, H, W] uint8, **postprocess options)
     size: tuple[int, int] | None  # the only one that it takes
     built_in: dict[str, Any]  # postprocess options that an export has fixed
+    device: torch.device = torch.device("cpu")  # where it takes the images
 
 
-def open_runner(weights: Weights, model: str | None, names: Sequence[str] | None, device: torch.device) -> Runner:
+def open_runner(
+    weights: Weights, model: str | None, names: Sequence[str] | None, device: torch.device, precision: str
+) -> Runner:
+    check_choice("precision", precision, PRECISIONS)
     if isinstance(weights, str | Path) and Path(weights).suffix.lower() == ".onnx":
+        if precision != "float32":
+            raise ValueError(
+                f"precision is {precision}, but an ONNX file runs in float32, as it was exported; "
+                "leave precision out, or give the weights that it was exported from"
+            )
         runner = open_onnx(Path(weights).expanduser(), device)
         return runner._replace(description=adjusted(runner.description, model, names))
+    if precision == "bfloat16" and device.type == "cuda":
+        with torch.cuda.device(device):
+            if not torch.cuda.is_bf16_supported(including_emulation=False):
+                raise ValueError(f"precision is bfloat16, which {torch.cuda.get_device_name()} lacks; use float16")
     detector, description = detector_of(weights, model, names)
-    folded = for_inference(detector, device)
+    dtype = getattr(torch, precision)
+    folded = for_inference(detector, device, dtype=dtype)
     keep_freed_memory(32 << 20)  # as far as glibc would go by itself: the process may be the caller's
-    return Runner(description, lambda images, **options: folded.predict(images.to(device), **options), None, {})
+    detect = folded.predict if dtype == torch.float32 else functools.partial(predict_in_half, folded, dtype)
+    return Runner(description, detect, None, {}, device)
+
+
+def predict_in_half(detector: Detector, dtype: torch.dtype, images: Tensor, **options: Any) -> Detections:
+    """The layers run under autocast, as in training. Every model decodes in float32."""
+    with torch.autocast(images.device.type, dtype):
+        outputs = detector(images)
+        found = detector.detect(outputs, (images.shape[2], images.shape[3]), **detector.thresholds() | options)
+    if dtype == torch.float16:  # an overflow gives NaN scores, which would pass for an image without objects
+        totals = torch.stack([output.sum(dtype=torch.float32) for output in outputs])
+        found.counts.masked_fill_(~totals.isfinite().all(), OVERFLOWED)
+    return found
 
 
 def choose_device(name: str | None) -> torch.device:
