@@ -90,11 +90,13 @@ def test_a_forked_child_does_not_probe(gpus, monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore:fastdet runs")
-def test_the_focal_loss_has_gradients_without_kernels(use_kernels):
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_the_focal_loss_has_gradients_without_kernels(use_kernels, is_compiled):
     logits, labels = torch.randn(5, 3, requires_grad=True), torch.tensor([0, -1, 2, 1, -1])
     expected = torch.autograd.grad(losses.focal_loss(logits, labels).sum(), logits)
     use_kernels("cpu", None)
-    torch.testing.assert_close(torch.autograd.grad(losses.focal_loss(logits, labels).sum(), logits), expected)
+    loss = torch.compile(losses.focal_loss, backend="aot_eager", fullgraph=True, disable=not is_compiled)
+    torch.testing.assert_close(torch.autograd.grad(loss(logits, labels).sum(), logits), expected)
 
 
 def test_the_real_runtime_on_an_old_driver(require, tmp_path):

@@ -12,7 +12,7 @@ def focal_sums(
 ) -> Tensor:
     """See `fastdet.ops.focal.focal_sums`."""
     contract.check(pred_cls, labels, quality, gamma)
-    check_labels(labels, pred_cls)
+    check_labels(labels, pred_cls, waits=not torch.compiler.is_compiling())  # as the gradient, it may be traced
     x = pred_cls.to(working_dtype(pred_cls))
     is_label = labels[..., None] == torch.arange(x.shape[-1], device=x.device)
     if quality is None:
