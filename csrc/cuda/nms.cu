@@ -52,9 +52,16 @@ struct Chunk {
   FASTDET_DEVICE int64_t kept_before(const Nms& op) const { return first ? *op.count : 0; }
 };
 
+// For 8.6, ptxas would spill registers to fit six blocks on a multiprocessor. 0 leaves the choice to it.
+#if __CUDA_ARCH__ > 800 && __CUDA_ARCH__ < 900
+constexpr int kResidentBlocks = 4;
+#else
+constexpr int kResidentBlocks = 0;
+#endif
+
 // A warp compares one of the chunk's groups with another, or from slice kGroups on with its share of the kept.
 template <class Real>
-__global__ void __launch_bounds__(kThreads) find_rivals(const Nms op, const Chunk chunk, int groups) {
+__global__ void __launch_bounds__(kThreads, kResidentBlocks) find_rivals(const Nms op, const Chunk chunk, int groups) {
   const int group = int(block_index()) % groups, slice = int(block_index()) / groups * kWarps + warp_index();
   if (slice > group && slice < kGroups) return;
   const auto entry_at = [&](const int64_t* list, int64_t place, int64_t end) {
