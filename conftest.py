@@ -4,8 +4,9 @@ import os
 from pathlib import Path
 
 import pytest
+import torch
 
-from fastdet import scenes
+from fastdet import active_backends, scenes
 
 
 def pytest_addoption(parser):
@@ -18,6 +19,30 @@ def pytest_addoption(parser):
     parser.addoption("--save-results", action="store_true", help="keep the benchmarks' times in benchmarks/results.csv")
     parser.addoption("--learning", action="store_true", help="also run the benchmarks that overfit each model")
     parser.addoption("--require-all", action="store_true", help="fail, rather than skip, without the data or a peer")
+    parser.addoption("--results-file", type=Path, help="keep the benchmarks' times in this file, as each is taken")
+    parser.addoption("--shard", default="1/1", metavar="K/N", help="run only every Nth test, from the Kth on")
+    parser.addoption("--rehearse", action="store_true", help="run what is meant for a GPU on the CPU, at tiny sizes")
+
+
+@pytest.hookimpl(trylast=True)  # after -k and -m
+def pytest_collection_modifyitems(config, items):
+    first, stride = map(int, config.getoption("shard").split("/"))
+    items[:] = items[first - 1 :: stride]
+
+
+@pytest.fixture(scope="session")
+def is_rehearsal(pytestconfig):
+    return pytestconfig.getoption("rehearse")
+
+
+@pytest.fixture(scope="session")
+def gpu(is_rehearsal):
+    """The device for a test that only a GPU makes worthwhile."""
+    if is_rehearsal:
+        return "cpu"
+    if not (torch.cuda.is_available() and "cuda" in active_backends()):
+        pytest.skip("needs a GPU, and a build with nvcc")
+    return "cuda"
 
 
 @pytest.fixture(scope="session")

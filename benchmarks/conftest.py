@@ -23,6 +23,17 @@ def _equal_terms(pytestconfig):
     os.environ["RAYON_NUM_THREADS"] = str(pytestconfig.getoption("threads"))  # hotcoco reads it on first use
 
 
+@pytest.fixture(autouse=True)
+def _keep_results(pytestconfig, is_rehearsal):
+    """After each benchmark, so that a crash or a deadline loses only the one that was running."""
+    known = len(TIMINGS)
+    yield
+    if is_rehearsal:
+        TIMINGS[known:] = [own._replace(table=f"{own.table}, {report.REHEARSAL}") for own in TIMINGS[known:]]
+    if path := pytestconfig.getoption("results_file"):
+        report.save(TIMINGS, path)
+
+
 @pytest.fixture(params=["cpu", "cuda"])
 def device(request):
     if request.param == "cuda" and not torch.cuda.is_available():
@@ -42,7 +53,7 @@ def record(table, row, contender, seconds, *, device="cpu", target=None, limit=0
 
 
 @pytest.fixture
-def race(benchmark):
+def race(benchmark, is_rehearsal):
     """`race(table, row, contender, run)` times `run`; fastdet is to be `target` times as fast as it.
 
     `gpu_seconds` is the most that it may take on an H100.
@@ -56,7 +67,7 @@ def race(benchmark):
         benchmark.group = f"{table}, {device}: {row}"
         benchmark(finished if device == "cuda" else run)
         extras = {
-            "limit": gpu_seconds * (device == "cuda"),
+            "limit": gpu_seconds * (device == "cuda" or is_rehearsal),
             "mebibytes": with_memory and peak_bytes(run, device) / 2**20,
         }
         record(
@@ -98,11 +109,11 @@ def note(benchmark):
 
 @pytest.fixture
 def note_time(benchmark):
-    """For a time that was measured elsewhere, on the CPU. Asking for `benchmark` keeps it out of the tests."""
+    """For a time that was measured elsewhere. Asking for `benchmark` keeps it out of the tests."""
 
-    def note(table, row, contender, seconds, *, target):
-        benchmark.pedantic(lambda: None)
-        record(table, row, contender, seconds, target=target)
+    def note(table, row, contender, seconds, *, target, device="cpu"):
+        benchmark.stats or benchmark.pedantic(lambda: None)
+        record(table, row, contender, seconds, device=device, target=target)
 
     return note
 

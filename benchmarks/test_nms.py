@@ -35,9 +35,12 @@ SIZES += [(make, count) for make in (box_sets.disjoint, box_sets.scattered) for 
 SIZES += [(box_sets.disjoint, 200_000)]
 
 
+@pytest.mark.headline
 @pytest.mark.parametrize("name", ["fastdet", *peers.NMS])
 @pytest.mark.parametrize(("make", "count"), SIZES)
-def test_nms(race, require, device, make, count, name):
+def test_nms(race, require, is_rehearsal, device, make, count, name):
+    if is_rehearsal and (count != 1000 or name not in ("fastdet", "torchvision")):
+        pytest.skip("not rehearsed")
     if device == "cuda" and not 1000 <= count <= 100_000:
         pytest.skip("outside the target's range")
     run = contender_for(name, require, make(count).to(device), distinct_scores(count).to(device), 0.5)

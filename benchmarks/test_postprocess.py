@@ -54,22 +54,21 @@ def test_real_outputs(race, require, real_scene, device, threshold, name):
     race("postprocess, 8 real images", f"score {threshold}", name, run, device=device, target=10)
 
 
+@pytest.mark.headline
 @pytest.mark.parametrize("name", ["fastdet", "fastdet, graph replay"])
-def test_headline_batch(race, real_scene, device, name):
+@pytest.mark.parametrize(
+    ("images", "table", "gpu_seconds"),
+    [(1, "postprocess, one real image", 60e-6), (64, "postprocess, 64 real images", 150e-6)],
+    ids=["1", "64"],
+)
+def test_a_batch(race, real_scene, device, images, table, gpu_seconds, name):
     if device == "cpu" and name != "fastdet":
         pytest.skip("for the GPU")
-    scene = real_scene._replace(
-        **{field: torch.cat([getattr(real_scene, field)] * 8) for field in real_scene._fields[:3]}
-    )
+    chosen = torch.arange(images) % len(real_scene.pred_boxes)
+    scene = real_scene._replace(**{field: getattr(real_scene, field)[chosen] for field in real_scene._fields[:3]})
     run = from_logits(scene.to(device))
-    race(
-        "postprocess, 64 real images",
-        "score 0.01",
-        name,
-        as_graph(run) if "graph" in name else run,
-        device=device,
-        gpu_seconds=150e-6,
-    )
+    run = as_graph(run) if "graph" in name else run
+    race(table, "score 0.01", name, run, device=device, gpu_seconds=gpu_seconds)
 
 
 @pytest.mark.parametrize("name", ["fastdet", "fastdet, no cap", "torchvision"])

@@ -88,13 +88,22 @@ def test_awkward(race, device, reshape, name):
     race("SimOTA, 4 awkward images", reshape.__name__.replace("_", " "), name, run, device=device, target=0.1)
 
 
-@pytest.mark.parametrize("name", ["fastdet", "fastdet, graph replay", "compiled"])
-def test_headline_batch(race, require, device, name):
+@pytest.mark.headline
+@pytest.mark.parametrize("name", ["fastdet", "fastdet, graph replay"])
+def test_a_batch(race, is_rehearsal, device, name):
     if device == "cpu" and name != "fastdet":
         pytest.skip("for the GPU")
-    run = contender_for(name.partition(",")[0], generate(images=64).to(device), "box_or_center", require)
+    run = ours(generate(images=1 if is_rehearsal else 64).to(device))
     run = as_graph(run) if "graph" in name else run
-    race("SimOTA, 64 images", "30 boxes each", name, run, device=device, target=10, gpu_seconds=100e-6)
+    race("SimOTA, 64 images", "30 boxes each", name, run, device=device, gpu_seconds=100e-6)
+
+
+def test_a_batch_beside_the_compiled_baseline(race_together, require, is_rehearsal, device):
+    if device == "cpu" and not is_rehearsal:
+        pytest.skip("for the GPU")
+    scene = generate(images=1 if is_rehearsal else 64).to(device)
+    runs = {name: contender_for(name, scene, "box_or_center", require) for name in ("fastdet", "compiled")}
+    race_together("SimOTA, 64 images", "30 boxes each, beside torch.compile", runs, device=device, target=10)
 
 
 @pytest.mark.parametrize(("size", "boxes", "most_mib"), [(1280, 5000, 32), (4064, 50_000, 320)])

@@ -75,7 +75,11 @@ def test_training_step_of_yolox_s(race, require, real_data, device, contender):
     else:
         samples = yolox_training.samples(dataset, 640, cache=True, mosaic_scale=(0.1, 2))
         batch = torch.utils.data.default_collate([samples[index % len(samples)][:2] for index in range(32)])
-        run = functools.partial(yolox_training.stepper("s", 80, 32, device), *(field.pin_memory() for field in batch))
+        step, batch = yolox_training.stepper("s", 80, 32, device), [field.pin_memory() for field in batch]
+
+        def run():
+            return step(*(field.to(device, non_blocking=True) for field in batch))
+
     with torch.backends.cudnn.flags(enabled=True, benchmark=True):
         run()
         race("A step of YOLOX-s", "32 images of 640 px", contender, run, device=device, target=2)
