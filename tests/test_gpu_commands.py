@@ -63,7 +63,7 @@ def test_train_resume_eval_and_predict(gpu, settings, tmp_path, model):
     assert metrics["AP"] > 0.03 or model != "yolox-nano"  # only that one has been trained
 
     photos = sorted(data.glob("val/*.jpg"))
-    limits = {"score": 0.001, "max_detections": 5}
+    limits = {"score": 0, "max_detections": 5}
     run_command("predict", *photos, weights=weights, device=gpu, out=tmp_path / "found", **limits)
     found = json.loads((tmp_path / "found" / "detections.json").read_bytes())
     for image, expected in zip(found, engine.predict(photos, weights, device="cpu", **limits), strict=True):

@@ -1,7 +1,6 @@
 """What a run leaves: one archive, and a last screen with the failures and the headline figures."""
 
 import tarfile
-import textwrap
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -31,7 +30,7 @@ def summarize(logs: Path, outcomes: Sequence[Outcome], machine: str) -> str:
 
 
 def _failure(outcome: Outcome, characters: int) -> str:
-    lines = [textwrap.shorten(problem, PROBLEM_CHARACTERS) for problem in outcome.problems]
+    lines = [" ".join(problem[:PROBLEM_CHARACTERS].split()) for problem in outcome.problems]
     text = "\n  ".join([f"{outcome.name}:", *lines])
     return text if len(text) <= characters else f"{text[:characters]}\n  and more in {outcome.name}.log"
 
