@@ -26,7 +26,8 @@ def losses_and_gradient_norm(model, batch, has_masks, monkeypatch):
 @pytest.mark.parametrize("name", CATALOGUE)
 def test_it_is_the_cpus(gpu, real_data, monkeypatch, name):
     entry = CATALOGUE[name]
-    model = models.build(name, **({"backbone": "resnet18"} if "backbone" in entry.options else {})).train()
+    options = {"backbone": "resnet18", "semantic": "stuff"}
+    model = models.build(name, **{key: options[key] for key in options.keys() & entry.options}).train()
     model.is_final_phase = True  # which adds YOLOX's L1 loss
     batch = batches.coco_mosaics(real_data("coco_photos"), images=1 if entry.is_two_stage else 2, size=256)
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):

@@ -12,6 +12,8 @@ from check_gpu.steps import Outcome, Runner, Step, Verdict
 KERNEL_TESTS = ["tests/ops", "tests/test_cases.py", "tests/test_contract.py"]
 SANITIZER_TOOLS = ["memcheck", "racecheck", "synccheck"]
 PYRAMID_BENCHMARKS = ["benchmarks/test_one_stage.py", "benchmarks/test_two_stage.py"]
+STEP_BENCHMARKS = ["benchmarks/test_train.py", "benchmarks/test_training.py"]
+ALL = 10**6  # to rehearse one test in so many is to rehearse the first alone
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,7 +42,7 @@ class Plan:
         command = [sys.executable, "-m", "pytest", *options, *arguments]
         return Step(name, command, is_pytest=True, may_all_skip=needs_a_gpu and self.is_rehearsal)
 
-    def benchmarks(self, name: str, *arguments: str, which: str, rehearse_one_in: int = 1) -> Step:
+    def benchmarks(self, name: str, *arguments: str, which: str = "test", rehearse_one_in: int = 1) -> Step:
         # YOLOX 0.3.0 has no wheel to carry, and Numba's peers run on the CPU alone.
         selected = f"{self.device} and not (yolox-0.3.0 or lsnms or powerboxes) and ({which})"
         options = ["--benchmark-only", "--benchmark-quiet", "--benchmark-max-time=0.1", "-k", selected]
@@ -66,8 +68,8 @@ def headline(runner: Runner, plan: Plan) -> None:
 def training(runner: Runner, plan: Plan) -> None:
     commands = ["tests/test_gpu_commands.py", "-k", "not compile"]
     runner.run(
-        plan.pytest("commands", *commands, *plan.in_parallel, rehearse_one_in=99),
-        plan.pytest("losses", "tests/test_gpu_losses.py", *plan.in_parallel, rehearse_one_in=99),
+        plan.pytest("commands", *commands, *plan.in_parallel, rehearse_one_in=ALL),
+        plan.pytest("losses", "tests/test_gpu_losses.py", *plan.in_parallel, rehearse_one_in=ALL),
     )
     runner.run(plan.pytest("no-waits", "tests/test_gpu.py", "-k", "training_step", *plan.in_parallel, needs_a_gpu=True))
 
@@ -118,27 +120,27 @@ def rest(runner: Runner, plan: Plan) -> None:
     runner.run(plan.pytest("half-precision", "tests/test_gpu_predict.py", *plan.in_parallel, needs_a_gpu=True))
     scene = f"{runner.environment['FASTDET_DATA']}/yolox_nano/head_outputs.npz"
     runner.run(Step("demo", [sys.executable, "-m", "fastdet.demo", *([] if plan.is_rehearsal else ["--all", scene])]))
-    ops = ["benchmarks", "-m", "not headline", *(f"--ignore={path}" for path in PYRAMID_BENCHMARKS)]
-    runner.run(plan.benchmarks("ops", *ops, which="not (compiled or layouts or test_train)", rehearse_one_in=999))
-    runner.run(plan.benchmarks("pyramid-models", *PYRAMID_BENCHMARKS, which="_stage", rehearse_one_in=999))
-    if not plan.is_rehearsal:  # on the CPU, one of these steps takes as long as the whole rehearsal
-        runner.run(
-            plan.benchmarks("yolox-steps", "benchmarks/test_train.py", "benchmarks/test_training.py", which="step")
-        )
+    runner.run(plan.benchmarks("pyramid-models", *PYRAMID_BENCHMARKS, rehearse_one_in=ALL))
+    if not plan.is_rehearsal:  # the CPU is too slow for these
+        runner.run(plan.benchmarks("training-steps", *STEP_BENCHMARKS))
 
 
 def compiled(runner: Runner, plan: Plan) -> None:
-    """Last, since a cold torch.compile takes minutes. A rehearsal turns the compiler off."""
+    """Late, since a cold torch.compile takes minutes. A rehearsal turns the compiler off."""
     environment = {"TORCH_COMPILE_DISABLE": "1"} if plan.is_rehearsal else {}
     which = f"compile and (test_gpu_commands or {plan.device})"
     tests = ["tests/test_gpu_commands.py", *KERNEL_TESTS, "-k", which, *plan.in_parallel]
     for step in (
-        plan.pytest("compiled-tests", *tests, rehearse_one_in=999),
-        plan.benchmarks(
-            "compiled-times", "benchmarks", which="compiled_training or compiled_baseline", rehearse_one_in=99
-        ),
+        plan.pytest("compiled-tests", *tests, rehearse_one_in=ALL),
+        plan.benchmarks("compiled-times", "benchmarks", which="compiled_training or compiled_baseline"),
     ):
         runner.run(step._replace(environment=environment))
+
+
+def ops(runner: Runner, plan: Plan) -> None:
+    others = [f"--ignore={path}" for path in (*PYRAMID_BENCHMARKS, *STEP_BENCHMARKS, "benchmarks/test_learning.py")]
+    selected = ["benchmarks", *others, "-m", "not headline"]
+    runner.run(plan.benchmarks("ops", *selected, which="not (compiled or layouts)", rehearse_one_in=ALL))
 
 
 class Stage(NamedTuple):
@@ -153,6 +155,7 @@ STAGES = {
     "headline": Stage(headline, 180, "the times that have a target"),
     "training": Stage(training, 180, "train, resume, eval and predict; each model's loss against the CPU's"),
     "sanitizers": Stage(sanitizers, 150, "the kernels' tests under compute-sanitizer"),
-    "rest": Stage(rest, 200, "half-precision predict, the demo, and the other benchmarks"),
-    "compile": Stage(compiled, 180, "train --compile, and the ops under torch.compile"),
+    "rest": Stage(rest, 150, "half-precision predict, the demo, and the other models' and frameworks' times"),
+    "compile": Stage(compiled, 150, "train --compile, and the ops under torch.compile"),
+    "ops": Stage(ops, 80, "the ops' other times"),
 }
