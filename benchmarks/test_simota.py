@@ -102,7 +102,8 @@ def test_a_batch_beside_the_compiled_baseline(race_together, require, is_rehears
     if device == "cpu" and not is_rehearsal:
         pytest.skip("for the GPU")
     scene = generate(images=1 if is_rehearsal else 64).to(device)
-    runs = {name: contender_for(name, scene, "box_or_center", require) for name in ("fastdet", "compiled")}
+    names = "fastdet", "batched" if is_rehearsal else "compiled"
+    runs = {name: contender_for(name, scene, "box_or_center", require) for name in names}
     race_together("SimOTA, 64 images", "30 boxes each, beside torch.compile", runs, device=device, target=10)
 
 

@@ -36,13 +36,12 @@ def load(device, is_rehearsal):
     return Load(device, batch=64 if is_large else 16, size=640, steps=160)
 
 
-def our_seconds(load, photos, folder, *flags):
+def our_seconds(load, photos, folder, *flags, without_compiler=False):
     """The second epoch of the real command, with the first one's checkpoint."""
     data = repeat_photos(photos, folder / "data", train=load.steps * load.batch, val=2)
     options = {"model": "yolox-s", "epochs": 3, "final_epochs": 0, "eval_every": 3, "cache": "false", **PUBLISHED}
-    command = command_line(
-        "train", data, *flags, out=folder / "run", device=load.device, batch=load.batch, size=load.size, **options
-    )
+    options |= {"device": load.device, "batch": load.batch, "size": load.size}
+    command = command_line("train", data, *flags, without_compiler=without_compiler, out=folder / "run", **options)
     ends = []
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         for line in process.stderr:
@@ -81,7 +80,7 @@ def test_beside_yolox(note_time, require, real_data, tmp_path, load):
     note_time(TABLE, row, "YOLOX", stock_seconds(load, photos), device=load.device, target=3)
 
 
-def test_compiled_training(note_time, real_data, tmp_path, load):
-    seconds = our_seconds(load, real_data("coco_photos"), tmp_path, "--compile")
+def test_compiled_training(note_time, real_data, is_rehearsal, tmp_path, load):
+    seconds = our_seconds(load, real_data("coco_photos"), tmp_path, "--compile", without_compiler=is_rehearsal)
     row = f"{load.batch} images of {load.size} px, with --compile"
     note_time(TABLE, row, "fastdet", seconds, device=load.device, target=None)

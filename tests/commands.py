@@ -4,10 +4,18 @@ import json
 import subprocess
 import sys
 
+WITHOUT_COMPILER = """
+import runpy, torch
+torch.compiler.set_stance("force_eager")
+runpy.run_module("fastdet", run_name="__main__")
+"""
 
-def command_line(*arguments, **options):
+
+def command_line(*arguments, without_compiler=False, **options):
+    """`without_compiler` lets a rehearsal take --compile's path without the minutes that compiling takes."""
+    program = ["-c", WITHOUT_COMPILER] if without_compiler else ["-m", "fastdet"]
     flags = (f"--{name.replace('_', '-')}={value}" for name, value in options.items())
-    return [sys.executable, "-m", "fastdet", *map(str, arguments), *flags]
+    return [sys.executable, *program, *map(str, arguments), *flags]
 
 
 def run_command(*arguments, **options):

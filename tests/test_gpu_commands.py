@@ -71,8 +71,8 @@ def test_train_resume_eval_and_predict(gpu, settings, tmp_path, model):
 
 
 @pytest.mark.parametrize("model", ["yolox-nano"])
-def test_compiled_training_learns_the_same(gpu, settings, tmp_path, model):
-    data, options = settings
+def test_compiled_training_learns_the_same(gpu, is_rehearsal, settings, tmp_path, model):
+    (data, options), run = settings, tmp_path / "run"
     options |= {"epochs": 3}  # a CUDA graph is replayed only after its warm-up and its recording
-    run_command("train", data, "--compile", out=tmp_path / "run", device=gpu, **options)
-    assert_losses_are_the_cpus(tmp_path / "run", data, options)
+    run_command("train", data, "--compile", without_compiler=is_rehearsal, out=run, device=gpu, **options)
+    assert_losses_are_the_cpus(run, data, options)

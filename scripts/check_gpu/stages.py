@@ -127,14 +127,10 @@ def rest(runner: Runner, plan: Plan) -> None:
 
 def compiled(runner: Runner, plan: Plan) -> None:
     """Late, since a cold torch.compile takes minutes. A rehearsal turns the compiler off."""
-    environment = {"TORCH_COMPILE_DISABLE": "1"} if plan.is_rehearsal else {}
     which = f"compile and (test_gpu_commands or {plan.device})"
     tests = ["tests/test_gpu_commands.py", *KERNEL_TESTS, "-k", which, *plan.in_parallel]
-    for step in (
-        plan.pytest("compiled-tests", *tests, rehearse_one_in=ALL),
-        plan.benchmarks("compiled-times", "benchmarks", which="compiled_training or compiled_baseline"),
-    ):
-        runner.run(step._replace(environment=environment))
+    runner.run(plan.pytest("compiled-tests", *tests, rehearse_one_in=ALL))
+    runner.run(plan.benchmarks("compiled-times", "benchmarks", which="compiled_training or compiled_baseline"))
 
 
 def ops(runner: Runner, plan: Plan) -> None:
