@@ -130,7 +130,8 @@ def compiled(runner: Runner, plan: Plan) -> None:
     which = f"compile and (test_gpu_commands or {plan.device})"
     tests = ["tests/test_gpu_commands.py", *KERNEL_TESTS, "-k", which, *plan.in_parallel]
     runner.run(plan.pytest("compiled-tests", *tests, rehearse_one_in=ALL))
-    runner.run(plan.benchmarks("compiled-times", "benchmarks", which="compiled_training or compiled_baseline"))
+    which = "compiled_training or compiled_baseline"
+    runner.run(plan.benchmarks("compiled-times", "benchmarks", which=which, rehearse_one_in=ALL))
 
 
 def ops(runner: Runner, plan: Plan) -> None:
