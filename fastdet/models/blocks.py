@@ -4,9 +4,16 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import conv2d, max_pool2d
+from torch.nn.functional import conv2d, max_pool2d, silu
 
 from fastdet.models.winograd import Conv1x1, Conv3x3
+
+
+class _Silu(nn.Module):
+    """In place, unless it needs a gradient: autograd would then copy the input first."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return silu(x, inplace=not x.requires_grad)
 
 
 class ConvBlock(nn.Module):
@@ -16,7 +23,7 @@ class ConvBlock(nn.Module):
         super().__init__()
         self.conv = conv
         self.norm = nn.BatchNorm2d(conv.out_channels, eps=1e-3, momentum=0.03)
-        self.activation = nn.LeakyReLU(0.1, inplace=True) if leaky else nn.SiLU(inplace=True)
+        self.activation = nn.LeakyReLU(0.1, inplace=True) if leaky else _Silu()
 
     def forward(self, x: Tensor) -> Tensor:
         y: Tensor = self.activation(self.norm(self.conv(x)))
