@@ -15,6 +15,7 @@ _EXTRAS = dict.fromkeys(
         "cv2",
         "docstring_parser",
         "hotcoco",
+        "joblib",
         "jsonargparse",
         "matplotlib",
         "msgspec",

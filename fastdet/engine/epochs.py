@@ -68,7 +68,13 @@ class Loop:
                 self.folder.write_picture(
                     f"batch_{epoch + 1}_{step}.jpg", parts[0], learner.detector.description.class_names
                 )
-            losses = learner.step(parts, rate, epoch * steps + step)
+            try:
+                losses = learner.step(parts, rate, epoch * steps + step)
+            except torch.OutOfMemoryError as error:
+                raise torch.OutOfMemoryError(
+                    f"a part of {len(parts[0].images)} images does not fit on {self.rank.device}; free its memory, "
+                    f"or train with a higher --accumulate than {recipe.accumulate}. {self._last_good()}"
+                ) from error
             sums = {name: sums.get(name, 0) + loss for name, loss in losses.items()}
             # On a GPU, looking would mean waiting, so there it is left to the end of the epoch.
             if self.rank.device.type == "cpu" and self.rank.total == 1 and not math.isfinite(sum(sums.values())):

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from fastdet.data.batches import Batch
+from fastdet.engine.compiling import CompiledLoss
 from fastdet.engine.recipe import Recipe
 from fastdet.models import Detector, Targets, for_inference
 
@@ -21,7 +23,11 @@ def fastest_precision(device: torch.device) -> str:
     return "bfloat16" if device.type == "cpu" and torch.cpu._is_avx512_bf16_supported() else "float32"
 
 
-class _Loss(nn.Module):
+def autocast(device: torch.device, precision: str) -> torch.autocast:
+    return torch.autocast(device.type, getattr(torch, precision), enabled=precision != "float32")
+
+
+class Loss(nn.Module):
     """DistributedDataParallel watches only `forward`."""
 
     def __init__(self, detector: Detector) -> None:
@@ -33,8 +39,36 @@ class _Loss(nn.Module):
         return self.detector.loss(batch.images, Targets(batch.boxes, batch.labels), **masks)
 
 
+class _GradientSums:
+    """Adds up the parts' gradients in one operator, where autograd would take one for each weight.
+
+    The sums are copies, since a CUDA graph's next replay overwrites the gradients that it gave.
+    """
+
+    def __init__(self, weights: Sequence[Tensor]) -> None:
+        self._weights, self._sums = weights, dict[Tensor, Tensor]()
+
+    def take(self) -> None:
+        """Move each `grad` into its sum."""
+        gradients = {weight: weight.grad for weight in self._weights if weight.grad is not None}
+        if known := [weight for weight in gradients if weight in self._sums]:
+            torch._foreach_add_([self._sums[weight] for weight in known], [gradients[weight] for weight in known])
+        if new := [weight for weight in gradients if weight not in self._sums]:
+            self._sums.update(zip(new, torch._foreach_mul([gradients[weight] for weight in new], 1), strict=True))
+        for weight in gradients:
+            weight.grad = None
+
+    def give_back(self) -> None:
+        """Move each sum into its `grad`, with what that holds."""
+        if self._sums:
+            self.take()
+        while self._sums:
+            weight, total = self._sums.popitem()
+            weight.grad = total
+
+
 class Learner:
-    def __init__(self, detector: Detector, recipe: Recipe, device: torch.device) -> None:
+    def __init__(self, detector: Detector, recipe: Recipe, device: torch.device, *, compile: bool = False) -> None:
         self.detector, self.recipe, self.device = detector, recipe, device
         detector.to(device, memory_format=torch.channels_last).train()  # type: ignore[call-overload]
         detector.squared_weight = recipe.squared_weight
@@ -48,7 +82,7 @@ class Learner:
             for model in (detector, self.average)
         )
 
-        weights = [weight for weight in detector.parameters() if weight.requires_grad]
+        self._weights = weights = [weight for weight in detector.parameters() if weight.requires_grad]
         groups: list[dict[str, Any]] = [
             {"params": [weight for weight in weights if weight.dim() > 1], "weight_decay": recipe.weight_decay},
             {"params": [weight for weight in weights if weight.dim() <= 1], "weight_decay": 0.0},  # norms and biases
@@ -62,7 +96,8 @@ class Learner:
         for weight in weights if recipe.optimizer == "sgd" else ():  # if it skipped the first, these would stay unset
             self.optimizer.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
         self.scaler = torch.GradScaler(device.type, enabled=recipe.precision == "float16")
-        self._loss: nn.Module = _Loss(detector)
+        self._compiled = CompiledLoss(detector, device) if compile else None
+        self._loss: nn.Module = self._compiled or Loss(detector)
         if torch.distributed.is_initialized():
             self._loss = DistributedDataParallel(self._loss)
 
@@ -70,27 +105,46 @@ class Learner:
         """Learn from one batch, and give its mean losses. Nothing here waits for the device."""
         while self._frozen:  # only now, since `restore` may have brought their weights
             stage = self._frozen.pop()
-            stage.forward = for_inference(stage, self.device).forward
+            stage.forward = for_inference(stage, self.device, portable=self._compiled is not None).forward
         rank = torch.distributed.get_rank() if torch.distributed.is_initialized() else 0
         self._random.manual_seed(int(np.random.SeedSequence([self.recipe.seed, updates, rank]).generate_state(1)[0]))
-        dtype, totals = getattr(torch, self.recipe.precision), dict[str, Tensor]()
-        for index, part in enumerate(parts, 1):
-            is_deferred = isinstance(self._loss, DistributedDataParallel) and index < len(parts)
-            with self._loss.no_sync() if is_deferred else contextlib.nullcontext():  # type: ignore[operator]
-                with torch.autocast(self.device.type, dtype, enabled=dtype != torch.float32):
-                    losses = self._loss(part.to(self.device))
-                self.scaler.scale(torch.stack(list(losses.values())).sum() / len(parts)).backward()
-            totals = {name: totals.get(name, 0) + loss.detach() / len(parts) for name, loss in losses.items()}
+        losses = self._find_gradients(parts)
         for group in self.optimizer.param_groups:
             group["lr"] = learning_rate
         if self.recipe.clip:
             self.scaler.unscale_(self.optimizer)
-            nn.utils.clip_grad_norm_(self.detector.parameters(), self.recipe.clip)
+            nn.utils.clip_grad_norm_(self._weights, self.recipe.clip)
         self.scaler.step(self.optimizer)
         self.scaler.update()
         self.optimizer.zero_grad()
         torch._foreach_lerp_(self._averaged, self._live, 1 - self.recipe.ema_decay(updates))
-        return totals
+        return losses
+
+    def _find_gradients(self, parts: Sequence[Batch]) -> dict[str, Tensor]:
+        """Leave the mean of the parts' gradients in `grad`, and give that of their losses."""
+        sums, shares = _GradientSums(self._weights), []
+        ddp = self._loss if isinstance(self._loss, DistributedDataParallel) else None
+        for part in parts[:-1]:
+            with ddp.no_sync() if ddp else contextlib.nullcontext():
+                shares.append(self._backward(part, len(parts))[1])
+            sums.take()
+        if ddp:  # it averages what `grad` holds as the last backward pass goes by
+            sums.give_back()
+        names, share = self._backward(parts[-1], len(parts))
+        sums.give_back()
+        return dict(zip(names, functools.reduce(torch.add, [*shares, share]).unbind(), strict=True))
+
+    def _backward(self, part: Batch, parts: int) -> tuple[list[str], Tensor]:
+        """Give the losses' names, and a copy of the part's share of them."""
+        with autocast(self.device, self.recipe.precision):
+            losses = self._loss(part.to(self.device))
+        share = torch.stack(list(losses.values())) / parts
+        self.scaler.scale(share.sum()).backward()
+        return list(losses), share.detach()
+
+    def close(self) -> None:
+        if self._compiled:
+            self._compiled.close()
 
     def is_finite(self) -> bool:
         return bool(torch.stack([tensor.isfinite().all() for tensor in self._live]).all())

@@ -24,7 +24,8 @@ class Recipe:
     Args:
         epochs: Passes over the training images.
         batch: Images in a step, over all devices.
-        accumulate: The parts in which each device works through its share of a batch; with a given batch, by default 1.
+        accumulate: The parts in which each device works through its share of a batch; by default as few as fit
+            a GPU's memory, and with a given batch 1.
         size: The network's input in pixels: a side, or [height,width].
         seed: For the initial weights, the order of the images and their augmentation.
         optimizer: sgd (with Nesterov momentum) or adamw.
@@ -103,6 +104,10 @@ class Recipe:
     def sides(self) -> tuple[int, int]:
         return input_size(self.size, (0, 0))
 
+    @property
+    def largest_sides(self) -> tuple[int, int]:
+        return self._scaled_sizes()[-1]
+
     def is_final(self, epoch: int) -> bool:
         return epoch >= self.epochs - self.final_epochs
 
@@ -134,12 +139,16 @@ class Recipe:
                 yield Request((self.seed, epoch, 1), places, order[places].tolist(), size, augmentation)
 
     def _size_at(self, period: int) -> tuple[int, int]:
+        sizes = self._scaled_sizes()
+        return sizes[np.random.default_rng([self.seed, period, 2]).integers(len(sizes))]
+
+    def _scaled_sizes(self) -> list[tuple[int, int]]:
         if self.multi_scale[0] == self.multi_scale[1] == 1:
-            return self.sides
-        longest = max(self.sides)
+            return [self.sides]
+        (height, width), longest = self.sides, max(self.sides)
         least, most = (max(round(longest * factor / STRIDE), 2) for factor in self.multi_scale)
-        factor = int(np.random.default_rng([self.seed, period, 2]).integers(least, most + 1)) * STRIDE / longest
-        return max(round(self.sides[0] * factor), 1), max(round(self.sides[1] * factor), 1)
+        factors = (cells * STRIDE / longest for cells in range(least, most + 1))
+        return [(max(round(height * factor), 1), max(round(width * factor), 1)) for factor in factors]
 
 
 def _check_range(name: str, value: float, least: float) -> None:
@@ -154,7 +163,7 @@ PUBLISHED: dict[str, Any] = {
     **{"translate": 0.1, "hsv": 1.0, "flip": 0.5, "ssd": False},
     **{"schedule": "cosine", "clip": 0.0, "squared_weight": 0.0},
     **{"sgd_lr_per_image": 0.01 / 64, "sgd_decay": 5e-4, "adamw_lr": None},  # from these follow lr and weight_decay
-    "part": 16,  # and accumulate: the most images that a device takes at a time
+    "part": 16,  # and accumulate: the most images that a device takes at a time, unless its memory is known
 }
 
 

@@ -1,11 +1,13 @@
 """The `train` command."""
 
+import contextlib
 import dataclasses
 import functools
 import hashlib
 import json
 import logging
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,7 +19,7 @@ from fastdet.data.dataset import Dataset
 from fastdet.data.masks import as_json
 from fastdet.data.problems import refuse_errors
 from fastdet.data.reading import read_for_training
-from fastdet.engine import ranks
+from fastdet.engine import ranks, sizing
 from fastdet.engine.epochs import Loop
 from fastdet.engine.learner import Learner, fastest_precision
 from fastdet.engine.recipe import Recipe, choose_recipe
@@ -37,6 +39,14 @@ class TrainedRun(NamedTuple):
     history: History  # a row of metrics.csv for each epoch
 
 
+class _Execution(NamedTuple):
+    """The options that a run does not store, and that may change when it is resumed."""
+
+    workers: int | None
+    cache: bool | None
+    compile: bool
+
+
 def train(
     data: str | Path | None = None,
     *,
@@ -46,9 +56,10 @@ def train(
     weights: str | Path | None = None,
     resume: bool = False,
     device: str | None = None,
-    devices: int = 1,
+    devices: int | Sequence[int] | str = 1,
     workers: int | None = None,
     cache: bool | None = None,
+    compile: bool = False,
     **options: Any,
 ) -> TrainedRun:
     """Train a detector on your own data.
@@ -62,13 +73,14 @@ def train(
         backbone: From retinanet to htc: resnet18, resnet34, resnet50 or resnet101; by default resnet50.
         weights: A .safetensors or .pth file to fine-tune, or coco for the official release.
         resume: Go on with the run in that folder, with its own settings.
-        devices: How many GPUs to use, or processes on the CPU.
-        workers: Processes that make batches for each device; by default up to 8 for a GPU, and none on the CPU.
+        devices: How many GPUs to use, or which, as in 2,3; on the CPU, how many processes.
+        workers: Processes that make batches for each device; by default one for each spare core, or none on the CPU.
         cache: true keeps the decoded images in memory; by default if they take under 1 GiB.
+        compile: Run a one-stage model's step through torch.compile, with CUDA graphs on a GPU.
     """
-    folder, place = RunFolder(Path(out).expanduser()), choose_device(device)
-    if devices < 1 or (workers or 0) < 0:
-        raise ValueError(f"devices is {devices} and workers {workers}, but they must be at least 1 and 0")
+    folder, places = RunFolder(Path(out).expanduser()), ranks.choose_devices(choose_device(device), devices)
+    if (workers or 0) < 0:
+        raise ValueError(f"workers is {workers} but must be 0 or more")
     paths = {"data": data, "weights": weights}
     given = {
         name: path if path == "coco" and name == "weights" else os.path.abspath(Path(path).expanduser())
@@ -87,12 +99,12 @@ def train(
             f"{folder.path} has no run to resume; give the data" if resume else "give the data to train on"
         )
 
-    work = functools.partial(_work, given, folder, workers, cache)
-    if devices > 1 and not ranks.is_launched():
-        ranks.launch(work, devices, place)
+    work = functools.partial(_work, given, folder, _Execution(workers, cache, compile))
+    if len(places) > 1 and not ranks.is_launched():
+        ranks.launch(work, places)
         history = state.history if (state := folder.read_state()) else []
     else:
-        with ranks.joined(place) as rank:
+        with ranks.joined(places) as rank:
             history = work(rank)
     return TrainedRun(folder.best, folder.last, history[(best_epoch(history) or 0) - 1]["AP"], history)
 
@@ -111,19 +123,14 @@ def _resumed(folder: RunFolder, given: dict[str, Any]) -> dict[str, Any]:
     return stored | given
 
 
-def _work(
-    given: dict[str, Any], folder: RunFolder, workers: int | None, cache: bool | None, rank: ranks.Rank
-) -> History:
-    loop, history = _prepare(
-        given, folder, workers, cache, rank
-    )  # in a call of its own, so that the labels' text is freed
-    loop.run(history)
+def _work(given: dict[str, Any], folder: RunFolder, execution: _Execution, rank: ranks.Rank) -> History:
+    loop, history = _prepare(given, folder, execution, rank)  # in a call of its own, so that the labels' text is freed
+    with contextlib.closing(loop.learner):
+        loop.run(history)
     return history
 
 
-def _prepare(
-    given: dict[str, Any], folder: RunFolder, workers: int | None, cache: bool | None, rank: ranks.Rank
-) -> tuple[Loop, History]:
+def _prepare(given: dict[str, Any], folder: RunFolder, execution: _Execution, rank: ranks.Rank) -> tuple[Loop, History]:
     state, log = folder.read_state(), logging.getLogger("fastdet")
     training, validation, is_held_out = read_for_training(given["data"])
     validation.image_paths()
@@ -134,6 +141,10 @@ def _prepare(
         )
     start = _starting_weights(given["weights"], given.get("model")) if given.get("weights") and not state else None
     model = given.get("model", start.description.model if start else "yolox-s")
+    if execution.compile and entry_of(model).is_two_stage:
+        raise ValueError(
+            f"{model} has two stages, whose seeded sampling of RoIs torch cannot compile; train it without --compile"
+        )
     if has_masks := entry_of(model).has_masks:
         _check_masks(model, training, given["data"])
         refuse_errors([*training.mask_problems(), *validation.mask_problems()])
@@ -153,14 +164,18 @@ def _prepare(
         options, defaults, images=counts[0], val_images=counts[1], is_fine_tuning=start is not None, ranks=rank.total
     )
 
-    learner = Learner(_detector(model, given.get("backbone"), start, state, training, recipe), recipe, rank.device)
-    if cache is None:
+    detector = _detector(model, given.get("backbone"), start, state, training, recipe)
+    learner = Learner(detector, recipe, rank.device, compile=execution.compile)
+    if (cache := execution.cache) is None:
         cache = counts[0] * recipe.sides[0] * recipe.sides[1] * 3 <= AUTOMATIC_CACHE_BYTES
     if (has_stuff := learner.detector.description.options.get("semantic") == "stuff") and not training.stuff_maps:
         raise FileNotFoundError(f"the run in {folder.path} began with stuff maps, and {given['data']} has none")
     sources = Sources(training, recipe.sides, cache=cache, masks=has_masks, stuff=has_stuff)
-    if workers is None:
-        workers = 0 if rank.device.type == "cpu" else min(8, (os.cpu_count() or 1) // max(torch.cuda.device_count(), 1))
+    # A resumed run has both of these.
+    if not given.keys() & {"batch", "accumulate"} and (free := sizing.free_memory(rank.device)) is not None:
+        accumulate = sizing.fitting_accumulate(learner, sources, rank, free)
+        recipe = learner.recipe = dataclasses.replace(recipe, accumulate=accumulate)
+    workers = sizing.default_workers(recipe, rank) if execution.workers is None else execution.workers
     if state:
         learner.restore(state.tensors)
     rank.gather(None)  # every rank has seen the folder as it was

@@ -19,11 +19,11 @@ import torch
 from fastdet import engine, models
 from fastdet.data.reading import read_split
 from fastdet.engine.learner import Learner
-from fastdet.engine.recipe import choose_recipe
-from fastdet.models.catalogue import adapt, entry_of
+from fastdet.models.catalogue import adapt
 from tests.data import shapes
 from tests.data.coco_files import write
 from tests.engine import counting_rank
+from tests.engine.steps import recipe_for
 from tests.inputs import assert_identical
 
 QUICK = {
@@ -241,11 +241,6 @@ def test_a_rank_that_detects_nothing_leaves_the_metrics_those_of_one_process(tmp
     assert 0 < alone["AP"] < 1
     for own, name in itertools.product(ranks, ("AP", "AP50", "AP75")):
         assert own[name] == pytest.approx(alone[name], abs=1e-6)
-
-
-def recipe_for(model, images, is_fine_tuning=False, ranks=1, **given):
-    defaults = {**entry_of(model).recipe, "size": entry_of(model).size, "precision": "float32"}
-    return choose_recipe(given, defaults, images=images, val_images=5000, is_fine_tuning=is_fine_tuning, ranks=ranks)
 
 
 def test_coco_from_scratch_gets_the_published_recipe(require):
