@@ -1,6 +1,8 @@
 """`train --compile`. Inductor takes minutes, so here the graphs that it would get are run as they are."""
 
+import contextlib
 import copy
+import functools
 
 import pytest
 import torch
@@ -14,6 +16,7 @@ from fastdet import engine, models
 from fastdet.data.batches import Batch
 from fastdet.engine import compiling
 from fastdet.engine.learner import Learner
+from fastdet.losses.yolox import yolox_loss
 from fastdet.models.blocks import Style
 from fastdet.models.catalogue import CATALOGUE
 from fastdet.models.heads import DecoupledHead
@@ -140,3 +143,23 @@ def test_two_stages_are_refused_before_anything_is_written(tmp_path, data):
     with pytest.raises(ValueError, match=r"faster-rcnn has two stages.* without --compile"):
         engine.train(data, model="faster-rcnn", out=tmp_path, compile=True)
     assert not any(tmp_path.iterdir())
+
+
+def test_ranks_accumulate_and_their_collectives_are_seen(small, graphs, tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    monkeypatch.setattr("fastdet.models.yolox.yolox_loss", functools.partial(yolox_loss, average_over_ranks=True))
+    detector, parts, states = models.build(small, 3), [batch_of(count) for count in (3, 40, 1)], []
+
+    def step():
+        with contextlib.closing(Learner(copy.deepcopy(detector), recipe_for(small), CPU, compile=True)) as learner:
+            learner.step(parts, 0.01, 1)
+            states.append(learner.state())
+
+    step()
+    torch.distributed.init_process_group("gloo", (tmp_path / "store").as_uri(), rank=0, world_size=1)
+    try:
+        step()
+    finally:
+        torch.distributed.destroy_process_group()
+    torch.testing.assert_close(*states)
+    assert list(map(compiling.has_collective, graphs)) == [False, True]
