@@ -136,3 +136,25 @@ def test_a_bad_label_is_a_device_side_assert_that_names_it():
     run = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert "device-side assert" in run.stderr
     assert "gt_labels holds 7 (image 0, box 0) but pred_cls has 3 classes" in run.stdout
+
+
+def test_steps_in_cuda_graphs_learn_as_plain_ones_do(monkeypatch):
+    from fastdet.engine.learner import Learner
+    from fastdet.models.catalogue import CATALOGUE
+    from tests.engine.steps import batch_of, recipe_for
+    from tests.engine.test_compiling import small_yolox
+
+    monkeypatch.setitem(CATALOGUE, "small", CATALOGUE["yolox-s"]._replace(make=small_yolox))
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    monkeypatch.setattr("torch._inductor.config.triton.cudagraph_or_error", True)
+    results = []
+    for is_compiled in False, True:
+        torch.manual_seed(0)
+        learner = Learner(
+            fastdet.models.build("small", 3), recipe_for("small"), torch.device("cuda"), compile=is_compiled
+        )
+        # Each number of boxes is warmed up, recorded and then replayed.
+        losses = [learner.step([batch_of(3), batch_of(40)], 1e-3 / step, step) for step in range(1, 5)]
+        results.append((losses, learner.state()))
+        learner.close()
+    torch.testing.assert_close(*results, rtol=1e-2, atol=1e-3)
