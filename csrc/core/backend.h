@@ -147,6 +147,58 @@ struct FocalLossBackward : Focal {
   float* gradient;  // [B, A, C]
 };
 
+struct DecodeYolox {
+  Tensor pred_reg, anchors;  // [B, A, 4], [1, A, 3 or 4]
+  BoxFormat format;
+  float* boxes;  // [B, A, 4]
+};
+
+// An Assignment, as a loss reads it.
+struct Positives {
+  Tensor index;        // [1, B, P]: anchors, or -1
+  Tensor labels, iou;  // [1, B, A]
+  Tensor boxes;        // [B, A, 4]
+  BoxFormat format;
+};
+
+// 1 - score, or 1 - score^2.
+struct BoxLoss {
+  IouKind kind;
+  bool squared;
+};
+
+// A head's outputs, or their gradients.
+struct YoloxOutputs {
+  Tensor reg;       // [B, A, 4], raw; may be absent if there are boxes and no L1 loss
+  Tensor boxes;     // [B, A, 4], cxcywh, from a head that decodes them itself; otherwise absent
+  Tensor cls, obj;  // [B, A, C], [1, B, A]
+};
+
+struct YoloxTerms {
+  YoloxOutputs pred;
+  Tensor anchors;  // [1, A, 3 or 4]
+  Positives positives;
+  BoxLoss box_loss;
+  float box_weight;
+  bool use_l1;
+};
+
+template <class T> struct YoloxScalars {
+  T total, box, obj, cls, l1;
+};
+
+struct YoloxLoss : YoloxTerms {
+  Tensor counts;  // [1, 1, N]; their sum, or 1 if that is more, divides every loss
+  YoloxScalars<float*> losses;
+  float* normalizer;
+};
+
+struct YoloxLossBackward : YoloxTerms {
+  Tensor normalizer;
+  YoloxScalars<Tensor> upstream;  // absent for 0
+  YoloxOutputs gradient;          // in any floating dtype, with any strides; all but obj start as 0
+};
+
 // A contiguous tensor that torch works out only if the kernel asks for it.
 struct Deferred {
   void* function;
@@ -211,21 +263,24 @@ struct WriteDetections {
 };
 
 // Each kernel's name, its arguments, and their number when nested structs are flattened.
-#define FASTDET_FOR_EACH_KERNEL(X)             \
-  X(box_iou, BoxIou, 7)                        \
-  X(box_iou_backward, BoxIouBackward, 9)       \
-  X(candidate_masks, CandidateMasks, 6)        \
-  X(dynamic_k_match, DynamicK, 7)              \
-  X(simota_assign, Simota, 24)                 \
-  X(task_aligned_assign, TaskAligned, 24)      \
-  X(dynamic_soft_label_assign, SoftLabel, 20)  \
-  X(atss_assign, Atss, 19)                     \
-  X(max_iou_assign, MaxIou, 20)                \
-  X(focal_loss, FocalLoss, 7)                  \
-  X(focal_loss_backward, FocalLossBackward, 8) \
-  X(nms, Nms, 8)                               \
-  X(soft_nms, SoftNms, 9)                      \
-  X(detect, Detect, 14)                        \
+#define FASTDET_FOR_EACH_KERNEL(X)              \
+  X(box_iou, BoxIou, 7)                         \
+  X(box_iou_backward, BoxIouBackward, 9)        \
+  X(candidate_masks, CandidateMasks, 6)         \
+  X(dynamic_k_match, DynamicK, 7)               \
+  X(simota_assign, Simota, 24)                  \
+  X(task_aligned_assign, TaskAligned, 24)       \
+  X(dynamic_soft_label_assign, SoftLabel, 20)   \
+  X(atss_assign, Atss, 19)                      \
+  X(max_iou_assign, MaxIou, 20)                 \
+  X(focal_loss, FocalLoss, 7)                   \
+  X(focal_loss_backward, FocalLossBackward, 8)  \
+  X(decode_yolox, DecodeYolox, 4)               \
+  X(yolox_loss, YoloxLoss, 21)                  \
+  X(yolox_loss_backward, YoloxLossBackward, 24) \
+  X(nms, Nms, 8)                                \
+  X(soft_nms, SoftNms, 9)                       \
+  X(detect, Detect, 14)                         \
   X(write_detections, WriteDetections, 10)
 
 // Those that are null in every back end but the CPU's.

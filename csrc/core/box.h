@@ -29,6 +29,13 @@ template <class T> FASTDET_INLINE Box<T> to_corners(const Box<T>& stored, BoxFor
   return {x, y, w, h};
 }
 
+// From cxcywh.
+template <class T> FASTDET_INLINE Box<T> to_format(const Box<T>& centred, BoxFormat format) {
+  if (format == BoxFormat::Cxcywh) return centred;
+  const Box<T> corners = to_corners(centred, BoxFormat::Cxcywh);
+  return format == BoxFormat::Xywh ? Box<T>{corners.x1, corners.y1, centred.x2, centred.y2} : corners;
+}
+
 // The chain rule through to_corners.
 template <class T> FASTDET_INLINE Box<T> stored_gradient(const Box<T>& d, BoxFormat format) {
   if (format == BoxFormat::Xywh) return {d.x1 + d.x2, d.y1 + d.y2, d.x2, d.y2};

@@ -1,4 +1,4 @@
-// The focal and varifocal losses of one logit, and their slopes.
+// The cross-entropy, focal and varifocal losses of one logit, and their slopes.
 #pragma once
 
 #include "core/assigner.h"
@@ -13,9 +13,11 @@ template <class T> struct Term {
 // would be slow denormals.
 template <class T> struct Confidence {
   T p, log_p, softplus;  // the last is -log(1 - p)
+  T tail;                // the lesser of -log(p) and -log(1 - p)
 
   FASTDET_INLINE explicit Confidence(T x) {
-    const T size = at_most(abs(x), T(25)), small = exp_below_zero(-size), tail = log1p_of_fraction(small);
+    const T size = at_most(abs(x), T(25)), small = exp_below_zero(-size);
+    tail = log1p_of_fraction(small);
     const auto is_likely = x > T(0);
     p = quick_divide(select(is_likely, T(1), small), T(1) + small);
     log_p = -select(is_likely, tail, size + tail), softplus = select(is_likely, x + tail, tail);
@@ -27,6 +29,13 @@ template <class T> struct Confidence {
     return exp_below_zero(at_least(T(gamma) * log_p, T(-50)));
   }
 };
+
+// The binary cross-entropy. An infinite logit on its target's side costs nothing.
+template <class T> FASTDET_INLINE Term<T> bce_term(T x, T target) {
+  const Confidence<T> c(x);
+  const T wrong_share = select(x > T(0), T(1) - target, target);
+  return {c.tail + select(wrong_share == T(0), T(0), wrong_share * abs(x)), c.p - target};
+}
 
 // Against a target of 0.
 template <class T> FASTDET_INLINE Term<T> focal_term(T x, float weight, float gamma) {

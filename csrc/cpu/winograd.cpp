@@ -39,11 +39,11 @@ FASTDET_INLINE void for_each_batch(const Context& context, const WinogradTiles& 
       const int64_t top = number / columns % rows * kWinogradTile - kMargin;
       const int64_t left = number % columns * kWinogradTile - kMargin;
       float* pixels[Side][Side];
-      for (int64_t y = top; y < top + Side; ++y) {
-        for (int64_t x = left; x < left + Side; ++x) {
+      for (int i = 0; i < Side; ++i) {
+        for (int j = 0; j < Side; ++j) {
+          const int64_t y = top + i, x = left + j;
           const bool is_inside = y >= 0 && y < op.height && x >= 0 && x < op.width;
-          pixels[y - top][x - left] =
-              is_inside ? op.map + ((image * op.height + y) * op.width + x) * op.channels : nullptr;
+          pixels[i][j] = is_inside ? op.map + ((image * op.height + y) * op.width + x) * op.channels : nullptr;
         }
       }
       for (int64_t next = 0; next < op.channels; next += kLanes) {

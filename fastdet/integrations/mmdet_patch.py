@@ -9,9 +9,10 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from fastdet.integrations.mmcv_nms import nms_by_class, plain_nms
+from fastdet.integrations.mmdet_yolox import StockLosses, loss_by_feat, simota_options
 from fastdet.integrations.patching import Plan
 from fastdet.integrations.recognition import Stock, find, recognise
-from fastdet.integrations.targets import never_padding, soft_targets
+from fastdet.integrations.targets import never_padding
 from fastdet.ops.atss import atss_assign
 from fastdet.ops.max_iou import max_iou_assign
 from fastdet.ops.simota import simota_assign
@@ -104,16 +105,11 @@ def plan() -> Plan:
             f"{_SOFT_LABEL}.assign": replacement("soft_label", _soft_label, -1e8),
             f"{_ATSS}.assign": replacement("atss", _atss, -1e8),
             f"{_MAX_IOU}.assign": replacement("max_iou", _max_iou, None),
-            f"{_HEAD}.loss_by_feat": functools.partial(_yolox_loss, is_stock_head),
+            f"{_HEAD}.loss_by_feat": functools.partial(loss_by_feat, is_stock_head, StockLosses()),
             "mmcv.ops.nms:nms": functools.partial(plain_nms, stock_nms),
             "mmcv.ops.nms:batched_nms": functools.partial(nms_by_class, stock_nms),
         },
     )
-
-
-def _simota_options(assigner: Any) -> dict[str, Any]:
-    weights = {"iou_weight": assigner.iou_weight, "cls_weight": assigner.cls_weight}
-    return {"center_radius": assigner.center_radius, "topk": assigner.candidate_topk, **weights}
 
 
 def _simota(assigner: Any, predictions: Any, truth: Any, **_: Any) -> Any:
@@ -125,7 +121,7 @@ def _simota(assigner: Any, predictions: Any, truth: Any, **_: Any) -> Any:
         truth.bboxes,
         never_padding(truth.labels),
     )
-    return simota_assign(*tensors, from_logits=False, **_simota_options(assigner))
+    return simota_assign(*tensors, from_logits=False, **simota_options(assigner))
 
 
 def _soft_label(assigner: Any, predictions: Any, truth: Any, **_: Any) -> Any:
@@ -179,52 +175,3 @@ def _max_iou(assigner: Any, predictions: Any, truth: Any, gt_instances_ignore: A
         valid=valid,
     )
     return result if valid is None else result._replace(iou=result.iou.where(valid, -1))
-
-
-def _yolox_loss(
-    is_stock_head: Callable[[Any, Sequence[Any]], bool],
-    self: Any,
-    cls_scores: Sequence[Tensor],  # [B, C, H, W] for each level
-    bbox_preds: Sequence[Tensor],
-    objectnesses: Sequence[Tensor],
-    batch_gt_instances: Sequence[Any],
-    **_: Any,
-) -> Any:
-    """The head's own loss modules see all the positives at once, so whatever they are, they keep their maths."""
-    if not is_stock_head(self, batch_gt_instances):
-        return NotImplemented
-    sizes, first = [level.shape[2:] for level in cls_scores], cls_scores[0]
-    priors = torch.cat(
-        self.prior_generator.grid_priors(sizes, dtype=first.dtype, device=first.device, with_stride=True)
-    )
-    cls, reg, obj = map(_flatten, (cls_scores, bbox_preds, objectnesses))
-    anchors = torch.cat([priors[:, :2] + priors[:, 2:] * 0.5, priors[:, 2:]], -1)
-    truth = (
-        [image.bboxes for image in batch_gt_instances],
-        [never_padding(image.labels) for image in batch_gt_instances],
-    )
-    result = simota_assign(
-        self._bbox_decode(priors, reg.detach()), cls, obj, anchors, *truth, **_simota_options(self.assigner)
-    )
-
-    image, anchor = result.foreground.nonzero(as_tuple=True)
-    if not len(image):
-        return NotImplemented
-    count = find("mmdet.utils:reduce_mean")(result.num_positives.sum().float()).clamp(min=1)
-    own_reg, own_priors, boxes = reg[image, anchor], priors[anchor], result.boxes[image, anchor]
-    targets = soft_targets(result.labels[image, anchor], result.iou[image, anchor], self.num_classes, cls.dtype)
-    losses = {
-        "loss_cls": self.loss_cls(cls[image, anchor], targets),
-        "loss_bbox": self.loss_bbox(self._bbox_decode(own_priors, own_reg), boxes),
-        "loss_obj": self.loss_obj(obj.reshape(-1, 1), result.foreground.view(-1, 1).to(obj.dtype)),
-    }
-    if self.use_l1:
-        losses["loss_l1"] = self.loss_l1(own_reg, self._get_l1_target(torch.zeros_like(own_reg), boxes, own_priors))
-    return {name: loss / count for name, loss in losses.items()}
-
-
-def _flatten(levels: Sequence[Tensor]) -> Tensor:  # [B, K, H, W] each -> [B, A, K]
-    """Join them in the layout that they have: the kernels read either, and transposing takes longer than they do."""
-    if levels[0].stride(1) == 1:
-        return torch.cat([level.flatten(2).mT for level in levels], 1)
-    return torch.cat([level.flatten(2) for level in levels], 2).mT

@@ -40,6 +40,28 @@ class Stock:
         return all(getattr(owner, name) is function for owner, name, function in self._functions)
 
 
+class StockLoss:
+    """A loss module whose maths a kernel stands in for. If its source is not the one given, it serves for none."""
+
+    def __init__(self, *paths: str, known: Fingerprints | None = None) -> None:
+        known = known or {}
+        is_known = all(fingerprint(path) == expected for path, expected in known.items())
+        self._stock = Stock(*paths, *(path.removesuffix(".__wrapped__") for path in known)) if is_known else None
+
+    def serves(self, module: Any, **settings: object) -> bool:
+        """False too if one of its settings is another, or if a hook expects it to be called."""
+        return (
+            self._stock is not None
+            and self._stock.serves(module)
+            and not (module._forward_hooks or module._forward_pre_hooks or module._backward_hooks)
+            and all(_is_same(getattr(module, name), value) for name, value in settings.items())
+        )
+
+
+def _is_same(actual: object, expected: object) -> bool:
+    return actual is None if expected is None else actual == expected
+
+
 def torchvision_nms_is_stock() -> bool:
     """Users put their own NMS in its place, for the frameworks to call."""
     ops = sys.modules.get("torchvision.ops")

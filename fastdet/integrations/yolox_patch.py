@@ -7,15 +7,25 @@ import torch
 from torch import Tensor
 
 from fastdet.contract.assignment import Assignment
+from fastdet.contract.yolox_loss import HeadOutputs, YoloxTargets
 from fastdet.integrations.patching import Plan
-from fastdet.integrations.recognition import Fingerprints, Stock, recognise, torchvision_nms_is_stock
+from fastdet.integrations.recognition import (
+    Fingerprints,
+    Stock,
+    StockLoss,
+    fingerprint,
+    recognise,
+    torchvision_nms_is_stock,
+)
 from fastdet.integrations.targets import never_padding, soft_targets
 from fastdet.ops.postprocess import postprocess
 from fastdet.ops.simota import simota_assign
+from fastdet.ops.yolox_loss import yolox_losses
 from fastdet.reference.iou import to_corners
 
 _MODULE = "yolox.models.yolo_head"
 _POSTPROCESS = "yolox.utils.boxes:postprocess"
+_BOX_WEIGHT = 5.0
 
 
 class Variant(NamedTuple):
@@ -24,6 +34,8 @@ class Variant(NamedTuple):
     methods: Fingerprints  # of the head
     postprocess: str = "f8b268ee1b76"
     is_bytetrack: bool = False
+    iou_loss_class: str = "IOUloss"
+    iou_loss: str = "d702b90a8bd2"  # its forward
 
     def path(self, method: str) -> str:
         return f"{_MODULE}:{self.head}.{method}"
@@ -64,6 +76,7 @@ VARIANTS = {
             "get_geometry_constraint": "6febaf0a7aaf",
             "simota_matching": "a3a83611e417",
         },
+        iou_loss_class="IouLoss",
     ),
     "ByteTrack's YOLOX": Variant(
         "YOLOXHead",
@@ -76,6 +89,7 @@ VARIANTS = {
         },
         postprocess="01a562e6abf5",
         is_bytetrack=True,
+        iou_loss="0fda787e89af",
     ),
 }
 
@@ -104,19 +118,39 @@ class _Rule:
         callers = variant.path("get_losses"), variant.path("get_assignments")
         self.helpers = Stock(*(path for path in variant.head_functions() if path not in callers))
         self.assigner = Stock(variant.path("get_assignments"))
+        iou_loss = f"yolox.models.losses:{variant.iou_loss_class}.forward"
+        self._iou_loss = StockLoss(known={iou_loss: variant.iou_loss})
+        self._bce, self._l1 = StockLoss("torch.nn:BCEWithLogitsLoss.forward"), StockLoss("torch.nn:L1Loss.forward")
+        l1_target = variant.path("get_l1_target")
+        self._l1_target = Stock(l1_target) if fingerprint(l1_target) == "30bc63be8774" else None
+
+    def stock_box_loss(self, head: Any) -> str | None:
+        """Name the head's box loss, if the fused loss gives what all its loss modules would."""
+        has_stock_l1 = not head.use_l1 or (
+            self._l1.serves(head.l1_loss, reduction="none") and self._l1_target and self._l1_target.serves(head)
+        )
+        has_stock_bce = self._bce.serves(head.bcewithlog_loss, reduction="none", weight=None, pos_weight=None)
+        if not (has_stock_l1 and has_stock_bce and self._iou_loss.serves(head.iou_loss, reduction="none")):
+            return None
+        if head.iou_loss.loss_type == "giou" and not self.variant.is_bytetrack:  # whose GIoU has another formula
+            return "giou"
+        return "iou_squared" if head.iou_loss.loss_type == "iou" else None
 
     def assign(
-        self, predictions: tuple[Tensor, ...], grid: Tensor, boxes: Tensor, labels: Tensor, images: Any
+        self, predictions: tuple[Tensor, ...], anchors: Tensor, boxes: Tensor, labels: Tensor, images: Any
     ) -> Assignment:
-        """`grid` is [3, A]: the column, row and stride of each cell."""
-        grid = grid.float()
-        anchors = torch.cat([(grid[:2] + 0.5) * grid[2], grid[2:]]).T
         centers = None
         if self.variant.is_bytetrack:  # its boxes may leave the image
             height, width = images.shape[2:]
             centers = torch.stack([boxes[..., 0].clamp(0, width), boxes[..., 1].clamp(0, height)], -1)
         options: dict[str, Any] = {"box_format": "cxcywh", "candidates": self.variant.candidates, "gt_centers": centers}
         return simota_assign(predictions[0], predictions[1], predictions[2], anchors, boxes, labels, **options)
+
+
+def _anchors_of(grid: Tensor) -> Tensor:
+    """`grid` is [3, A]: the column, row and stride of each cell."""
+    grid = grid.float()
+    return torch.cat([(grid[:2] + 0.5) * grid[2], grid[2:]]).T
 
 
 def _get_assignments(
@@ -137,8 +171,8 @@ def _get_assignments(
     if not rule.helpers.serves(self):
         return NotImplemented
     predictions = bboxes_preds_per_image, cls_preds[batch_idx], obj_preds[batch_idx]
-    grid = torch.cat([x_shifts, y_shifts, expanded_strides])
-    result = rule.assign(predictions, grid, gt_bboxes_per_image, never_padding(gt_classes), imgs)
+    anchors = _anchors_of(torch.cat([x_shifts, y_shifts, expanded_strides]))
+    result = rule.assign(predictions, anchors, gt_bboxes_per_image, never_padding(gt_classes), imgs)
     positives = result.positive_index[: int(result.num_positives)]
     matched = result.gt_index[positives]
     return gt_classes[matched], result.foreground, result.iou[positives], matched, len(positives)
@@ -157,7 +191,6 @@ def _get_losses(
     dtype: torch.dtype,
     **_: Any,
 ) -> Any:
-    """The head's own loss modules see all the positives at once, so whatever they are, they keep their maths."""
     if not (rule.helpers.serves(self) and rule.assigner.serves(self)):
         return NotImplemented
     counts = ((labels[..., :5] if rule.variant.is_bytetrack else labels).sum(2) > 0).sum(1)
@@ -165,22 +198,43 @@ def _get_losses(
         torch.arange(labels.shape[1], device=labels.device) < counts[:, None], -1
     )
     grid = torch.cat([torch.cat(levels, 1) for levels in (x_shifts, y_shifts, expanded_strides)])
-    plain = outputs.detach()
-    result = rule.assign((plain[..., :4], plain[..., 5:], plain[..., 4]), grid, labels[..., 1:5], classes, imgs)
+    plain, anchors = outputs.detach(), _anchors_of(grid)
+    result = rule.assign((plain[..., :4], plain[..., 5:], plain[..., 4]), anchors, labels[..., 1:5], classes, imgs)
+    reg = torch.cat(origin_preds, 1) if self.use_l1 else None
+    if not (box_loss := rule.stock_box_loss(self)):
+        return _losses_by_modules(self, result, grid, labels, outputs, reg, dtype, counts.sum())
 
+    targets = YoloxTargets.of(result, anchors, "cxcywh", box_loss, _BOX_WEIGHT, bool(self.use_l1))
+    total, box, obj, cls, l1, positives = yolox_losses(HeadOutputs(reg, decoded=outputs), targets, result.num_positives)
+    per_object = positives / counts.sum().clamp(min=1)
+    # YOLOX gives that as a number, for which only a CPU need not wait.
+    return total, box, obj, cls, l1 if self.use_l1 else 0.0, per_object.item() if per_object.is_cpu else per_object
+
+
+def _losses_by_modules(
+    head: Any,
+    result: Assignment,
+    grid: Tensor,
+    labels: Tensor,
+    outputs: Tensor,
+    reg: Tensor | None,
+    dtype: torch.dtype,
+    object_count: Tensor,
+) -> tuple[Any, ...]:
+    """The head's own loss modules see all the positives at once, so whatever they are, they keep their maths."""
     image, anchor = result.foreground.nonzero(as_tuple=True)
-    objects = float(counts.sum())  # now, while the device has nothing else to finish
+    objects = float(object_count)  # now, while the device has nothing else to finish
     count, (pred_boxes, pred_obj, pred_cls) = max(len(image), 1), _pick(outputs, image, anchor)
     boxes = labels[image, result.gt_index[image, anchor], 1:5]
-    targets = soft_targets(result.labels[image, anchor], result.iou[image, anchor], self.num_classes, outputs.dtype)
-    box = 5.0 * (self.iou_loss(pred_boxes, boxes).sum() / count)
-    obj = self.bcewithlog_loss(pred_obj, result.foreground.view(-1, 1).to(dtype)).sum() / count
-    cls = self.bcewithlog_loss(pred_cls, targets).sum() / count
+    targets = soft_targets(result.labels[image, anchor], result.iou[image, anchor], head.num_classes, outputs.dtype)
+    box = _BOX_WEIGHT * (head.iou_loss(pred_boxes, boxes).sum() / count)
+    obj = head.bcewithlog_loss(pred_obj, result.foreground.view(-1, 1).to(dtype)).sum() / count
+    cls = head.bcewithlog_loss(pred_cls, targets).sum() / count
     l1 = 0.0
-    if self.use_l1:
+    if reg is not None:
         x, y, stride = grid[:, anchor]
-        encoded = self.get_l1_target(outputs.new_zeros(len(boxes), 4), boxes, stride, x_shifts=x, y_shifts=y)
-        l1 = self.l1_loss(torch.cat(origin_preds, 1)[image, anchor], encoded).sum() / count
+        encoded = head.get_l1_target(outputs.new_zeros(len(boxes), 4), boxes, stride, x_shifts=x, y_shifts=y)
+        l1 = head.l1_loss(reg[image, anchor], encoded).sum() / count
     return box + obj + cls + l1, box, obj, cls, l1, count / max(objects, 1)
 
 

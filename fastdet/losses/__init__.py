@@ -13,7 +13,8 @@ from fastdet.losses.pyramid import DenseLoss
 from fastdet.losses.retinanet import decode_retinanet, retinanet_anchors, retinanet_loss
 from fastdet.losses.vfnet import decode_vfnet, vfnet_loss
 from fastdet.losses.yolov1 import YoloV1Loss, decode_yolov1, yolov1_loss
-from fastdet.losses.yolox import YoloxLoss, decode_yolox, yolox_loss
+from fastdet.losses.yolox import YoloxLoss, yolox_loss
+from fastdet.ops.yolox_loss import decode_yolox
 
 __all__ = [
     "DenseLoss",

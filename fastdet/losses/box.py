@@ -1,9 +1,8 @@
 from torch import Tensor
 
 from fastdet.contract.common import check_choice
+from fastdet.contract.yolox_loss import BOX_LOSSES
 from fastdet.ops.iou import box_iou
-
-BOX_LOSSES = ("iou_squared", "iou", "giou", "diou", "ciou")
 
 
 def box_loss(

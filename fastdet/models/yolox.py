@@ -10,7 +10,7 @@ from fastdet.contract.assignment import Assignment
 from fastdet.contract.postprocess import Detections
 from fastdet.contract.simota import radius_or_default
 from fastdet.losses.one_to_one import one_to_one_loss
-from fastdet.losses.yolox import decode_yolox, yolox_loss
+from fastdet.losses.yolox import yolox_loss
 from fastdet.models.backbones import CspDarknet, Darknet53
 from fastdet.models.blocks import Style
 from fastdet.models.dense import DenseDetector
@@ -20,6 +20,7 @@ from fastdet.models.necks import PathAggregation, TopDown
 from fastdet.ops.candidates import candidate_masks
 from fastdet.ops.postprocess import postprocess
 from fastdet.ops.simota import simota_assign
+from fastdet.ops.yolox_loss import decode_yolox
 from fastdet.reference.assignment import pooled_iou
 from fastdet.reference.dynamic_k import dynamic_k
 

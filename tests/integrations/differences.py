@@ -103,5 +103,10 @@ def adopt(name, framework, result, gt_index, arguments, options):
     assert not unexplained(gt_index, problem, lambda image: possible(image, framework)).any()
     for index, image in each_image(problem):
         for field, value in zip(result._fields, result_for(image, gt_index[index]), strict=True):
-            if field != "positive_index":  # which no patched loss reads
+            if field != "positive_index":
                 getattr(result, field)[index] = value
+        if hasattr(result, "positive_index"):
+            positives = result.foreground[index].nonzero()[:, 0]
+            result.positive_index[index] = pad(
+                positives, (0, result.positive_index.shape[-1] - len(positives)), value=-1
+            )

@@ -11,7 +11,7 @@ from tests.integrations.compare import assert_unchanged
 from tests.peers import assigners as peer_assigners
 from tests.peers import simota
 from tests.peers.frameworks import peer
-from tests.peers.yolox_loss import mmdet_head, mmdet_head_loss, raw_outputs
+from tests.peers.yolox_loss import mmdet_head, mmdet_head_loss, mmdet_levels, raw_outputs
 
 
 @pytest.fixture
@@ -105,7 +105,11 @@ def test_masks_move_the_soft_centres(scene):
         ("none", ["loss_by_feat"]),
         ("losses", ["loss_by_feat"]),
         ("one image without objects", ["loss_by_feat"]),
-        ("no objects", []),
+        ("no objects", ["loss_by_feat"]),
+        ("weights", ["loss_by_feat"]),
+        ("linear", ["loss_by_feat"]),
+        ("class weight", ["loss_by_feat"]),
+        ("l1 target", ["loss_by_feat"]),
         ("assigner", ["assign"]),
         ("targets", ["assign"]),
     ],
@@ -115,6 +119,14 @@ def test_the_yolox_head_keeps_its_own_parts(scene, change, served):
     head = mmdet_head(4, use_l1=True, **(options if change == "losses" else {}))
     if "objects" in change:
         scene.gt_labels[: 2 if change == "no objects" else 1] = -1
+    if change == "weights":
+        head.loss_cls.loss_weight, head.loss_obj.loss_weight, head.loss_l1.loss_weight = 0.5, 2.0, 3.0
+    if change == "linear":
+        head.loss_bbox.mode = "linear"
+    if change == "class weight":
+        head.loss_cls.class_weight = [1.0, 2.0, 3.0, 4.0]
+    if change == "l1 target":
+        head._get_l1_target = lambda target, *_: target
     if change == "assigner":
 
         class Hard(type(head.assigner)):
@@ -129,6 +141,18 @@ def test_the_yolox_head_keeps_its_own_parts(scene, change, served):
         head._get_targets_single = lambda *arguments: (*stock(*arguments)[:-1], 100)
     raw, run = raw_outputs(scene), mmdet_head_loss(scene, head)
     assert_unchanged("mmdet", lambda: (losses := run(raw), torch.autograd.grad(sum(losses), raw)), served=served)
+
+
+def test_with_stock_loss_modules_the_yolox_head_reads_nothing_on_the_host(scene):
+    from mmengine.structures import InstanceData
+
+    scene, head = scene.to("meta"), mmdet_head(4, use_l1=True)  # meta tensors have no values to read
+    truth = [InstanceData(bboxes=boxes, labels=labels) for boxes, labels in zip(*scene[4:], strict=True)]
+    levels = mmdet_levels(scene, raw := raw_outputs(scene), size=160)
+    with fastdet.patch("mmdet") as patch:
+        losses = head.loss_by_feat(levels[2::3], levels[::3], levels[1::3], truth, [{}] * len(truth))
+    assert torch.autograd.grad(sum(losses.values()), raw)[0].shape == raw.shape
+    assert not patch.fallbacks
 
 
 @pytest.mark.parametrize(

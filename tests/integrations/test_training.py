@@ -1,7 +1,7 @@
 """Train each framework's own small model, stock and patched side by side."""
 
 import contextlib
-import importlib
+import sys
 from unittest import mock
 
 import pytest
@@ -53,8 +53,11 @@ def comparing(framework, assignments, tally):
 
         return check
 
-    module = importlib.import_module(f"fastdet.integrations.{framework}_patch")
-    with mock.patch.multiple(module, **{name: checker(name) for name in assigners.NAMES if hasattr(module, name)}):
+    with contextlib.ExitStack() as stack:
+        for path, module in list(sys.modules.items()):
+            for name in assigners.NAMES if path.startswith(f"fastdet.integrations.{framework}_") else ():
+                if hasattr(module, name):
+                    stack.enter_context(mock.patch.object(module, name, checker(name)))
         yield
     assert not assignments
 

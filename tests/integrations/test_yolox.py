@@ -27,8 +27,8 @@ def scene():
     return scene
 
 
-def loss_and_gradient(scene, head):
-    raw, run = raw_outputs(scene), yolox_head_loss(scene, head)
+def loss_and_gradient(scene, head, size=None):
+    raw, run = raw_outputs(scene), yolox_head_loss(scene, head, size)
 
     def both():
         losses = run(raw)
@@ -37,10 +37,16 @@ def loss_and_gradient(scene, head):
     return both
 
 
-@pytest.mark.parametrize("change", ["none", "l1", "giou", "weighted", "no objects"])
+@pytest.mark.parametrize("change", ["none", "l1", "giou", "weighted", "no objects", "hook", "l1 target", "mean"])
 def test_the_heads_own_losses_are_kept(head_type, scene, change):
     head = head_type(4, width=0.125)
-    head.use_l1 = change == "l1"
+    head.use_l1 = change.startswith("l1")
+    if change == "hook":
+        head.iou_loss.register_forward_hook(lambda module, inputs, loss: 2 * loss)
+    if change == "l1 target":
+        head.get_l1_target = lambda target, *_, **__: target
+    if change == "mean":
+        head.iou_loss.reduction = "mean"
     if change == "giou":
         head.iou_loss.loss_type = "giou"
     if change == "weighted":
@@ -48,6 +54,17 @@ def test_the_heads_own_losses_are_kept(head_type, scene, change):
     if change == "no objects":
         scene.gt_labels[:] = -1
     assert_unchanged("yolox", loss_and_gradient(scene, head), served=["get_losses"])
+
+
+@pytest.mark.parametrize("use_l1", [False, True])
+def test_with_stock_loss_modules_nothing_is_read_on_the_host(head_type, scene, use_l1):
+    head = head_type(4, width=0.125)
+    head.use_l1 = use_l1
+    with fastdet.patch("yolox") as patch:
+        losses, (gradient,) = loss_and_gradient(scene.to("meta"), head, size=160)()  # which has no values to read
+    assert losses[0].is_meta
+    assert gradient.shape == (3, 525, 9)
+    assert not patch.fallbacks
 
 
 def test_the_cache_is_never_emptied(head_type, scene):

@@ -6,6 +6,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn.functional import binary_cross_entropy_with_logits, one_hot
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import fastdet
 from fastdet import reference, scenes
@@ -106,6 +107,31 @@ def test_no_size_or_branch_depends_on_the_data():
     arguments = [tensor.detach().to("meta").requires_grad_(tensor.requires_grad) for tensor in inputs()]
     gradients = torch.autograd.grad(yolox_loss(*arguments, use_l1=True).total, arguments[:3])
     assert [gradient.shape for gradient in gradients] == [tensor.shape for tensor in arguments[:3]]
+
+
+@pytest.mark.parametrize("use_l1", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_it_takes_few_operators(use_l1, dtype):
+    class Counter(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, arguments=(), options=None):
+            seen.append(op.__name__.partition(".")[0])
+            return op(*arguments, **options or {})
+
+    *predictions, anchors, gt_boxes, gt_labels = inputs()
+    predictions, seen = [tensor.detach().to(dtype).requires_grad_() for tensor in predictions], []
+    with Counter():
+        torch.autograd.grad(yolox_loss(*predictions, anchors, gt_boxes, gt_labels, use_l1=use_l1).total, predictions)
+    launched = [name for name in seen if name != "detach"]
+    assert launched == ["decode_yolox", "simota_assign", "yolox_loss", "ones_like", "yolox_loss_backward"]
+    assert len(seen) <= 25
+
+
+def test_a_loss_can_be_changed_in_place():
+    arguments = inputs()
+    (whole,) = torch.autograd.grad(yolox_loss(*arguments).total, arguments[0])
+    total = yolox_loss(*arguments).total
+    total /= 4
+    assert_identical(torch.autograd.grad(total, arguments[0])[0], whole / 4)
 
 
 def test_it_compiles():

@@ -18,9 +18,9 @@ def raw_outputs(scene):
     return torch.cat([*reg, scene.pred_obj[..., None], scene.pred_cls], -1).requires_grad_()
 
 
-def yolox_head_loss(scene, head):
+def yolox_head_loss(scene, head, size=None):
     """Its `run` gives all that get_losses does."""
-    images = scene.anchors.new_empty(0, 3, *[int(scene.anchors[-1, 0] + 16)] * 2)  # ByteTrack reads their size
+    images = scene.anchors.new_empty(0, 3, *[size or int(scene.anchors[-1, 0] + 16)] * 2)  # ByteTrack reads their size
     stride = scene.anchors[:, 2:]
     cell = scene.anchors[:, :2] / stride - 0.5
     labels = torch.cat([scene.gt_labels[..., None], from_corners(scene.gt_boxes, "cxcywh")], -1)
@@ -84,9 +84,9 @@ def mmdet_head_loss(scene, head):
     return run
 
 
-def mmdet_levels(scene, raw):
+def mmdet_levels(scene, raw, size=None):
     """The regression, objectness and class maps of each level in turn."""
-    sides = [int(scene.anchors[-1, 0] + 16) // stride for stride in scenes.STRIDES]
+    sides = [(size or int(scene.anchors[-1, 0] + 16)) // stride for stride in scenes.STRIDES]
     levels = (
         level.mT.unflatten(2, (side, side))
         for level, side in zip(raw.split([s * s for s in sides], 1), sides, strict=True)
