@@ -10,9 +10,11 @@ from torch import Tensor
 import fastdet
 from fastdet import reference, scenes
 from fastdet.contract.iou import IOU_KINDS
+from fastdet.contract.yolox_loss import HeadOutputs, YoloxTargets
 from fastdet.demo import agreement
-from fastdet.ops import focal
+from fastdet.ops import focal, yolox_loss
 from fastdet.reference import focal as reference_focal
+from fastdet.reference import yolox_loss as reference_yolox
 from fastdet.scenes import Scene
 
 
@@ -32,7 +34,7 @@ def simota_cases(scene: Scene) -> Iterator[Case]:
 def all_cases(scene: Scene) -> Iterator[Case]:
     """The scene has a batch dimension."""
     scene = scene._replace(pred_obj=scene.pred_obj.reshape(scene.pred_cls.shape[:2]))
-    for cases in simota_cases, _assigner_cases, _pair_cases, _nms_cases, _postprocess_cases, _loss_cases:
+    for cases in simota_cases, _assigner_cases, _pair_cases, _nms_cases, _postprocess_cases, _loss_cases, _yolox_cases:
         yield from cases(scene)
 
 
@@ -128,3 +130,19 @@ def _loss_cases(scene: Scene) -> Iterator[Case]:
         op, twin = (functools.partial(module.focal_sums, **options) for module in (focal, reference_focal))
         tensors = scene.pred_cls[:2].float(), assigned.labels[:2], quality
         yield _with_gradients(Case(title, op, twin, tensors, agreement.check_identical), inputs=1)
+
+
+def _yolox_cases(scene: Scene) -> Iterator[Case]:
+    anchors, assigned = scene.anchors.float(), reference.simota_assign(*scene)
+    reg = reference_yolox.encode_yolox(scene.pred_boxes.float(), anchors).nan_to_num(0, 0, 0)
+    decoders = yolox_loss.decode_yolox, reference_yolox.decode_yolox
+    yield Case("decode_yolox", *decoders, (reg, anchors), agreement.check_rounded)
+
+    def losses(function: Callable[..., tuple[Tensor, ...]], *tensors: Tensor) -> Tensor:
+        targets = YoloxTargets._make([*tensors[3:-1], "xyxy", "iou_squared", 5.0, True])
+        return torch.stack(function(HeadOutputs(*tensors[:3]), targets, tensors[-1])[:5])
+
+    op, twin = (functools.partial(losses, module.yolox_losses) for module in (yolox_loss, reference_yolox))
+    outputs = reg, scene.pred_cls.float(), scene.pred_obj.float()
+    targets = anchors, assigned.positive_index, assigned.labels, assigned.iou, assigned.boxes, assigned.num_positives
+    yield _with_gradients(Case("yolox_loss", op, twin, (*outputs, *targets), agreement.check_rounded), inputs=3)

@@ -39,7 +39,7 @@ def yolox_losses(outputs: HeadOutputs, targets: YoloxTargets, counts: Tensor) ->
 
     l1 = torch.zeros_like(box)
     if targets.use_l1 and reg is not None:
-        l1 = mean((at_positives(reg) - _encode(corners, anchors)).abs().sum(-1))
+        l1 = mean((at_positives(reg) - encode_yolox(corners, anchors)).abs().sum(-1))
 
     is_label = targets.labels.gather(-1, index)[..., None] == torch.arange(cls.shape[-1], device=cls.device)
     classes = mean(_bce(at_positives(cls), is_label * at_positives(targets.iou[..., None])).sum(-1))
@@ -63,7 +63,8 @@ def _decode(reg: Tensor, anchors: Tensor, box_format: str) -> Tensor:
     return torch.cat([center - half, size if box_format == "xywh" else center + half], -2).mT
 
 
-def _encode(corners: Tensor, anchors: Tensor) -> Tensor:
+def encode_yolox(corners: Tensor, anchors: Tensor) -> Tensor:
+    """Give the regression that decodes to these xyxy boxes."""
     (low, high), stride = corners.split(2, -1), anchors[..., 2:]
     shift = ((low + high) / 2 - (anchors[..., :2] - stride / 2)) / stride
     return torch.cat([shift, ((high - low) / stride + 1e-8).log()], -1)
