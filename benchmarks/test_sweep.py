@@ -10,7 +10,7 @@ from benchmarks.test_assigners import direct
 from benchmarks.test_postprocess import PEERS as POSTPROCESSORS
 from fastdet import scenes
 from tests import assigners
-from tests.inputs import in_float32
+from tests.inputs import from_corners, in_float32
 from tests.peers import simota
 from tests.peers.assigners import PEERS
 from tests.peers.frameworks import peer
@@ -119,6 +119,22 @@ def side_by_side(scene):
 
 def slices_of(outputs, scene):
     return scene._replace(pred_boxes=outputs[..., :4], pred_obj=outputs[..., 4], pred_cls=outputs[..., 5:])
+
+
+@pytest.mark.parametrize("rule", ["box_or_center", "center"])
+def test_a_real_heads_layout(race_together, real_scene, device, rule):
+    scene = in_float32(real_scene).to(device)
+    scene = scene._replace(
+        **{name: from_corners(getattr(scene, name), "cxcywh") for name in ("pred_boxes", "gt_boxes")}
+    )
+    narrow = slices_of(side_by_side(scene).bfloat16(), scene)
+    wide = scenes.Scene(*(tensor.float().contiguous() for tensor in narrow))
+    runs = {
+        name: functools.partial(fastdet.simota_assign, *own, box_format="cxcywh", candidates=rule)
+        for name, own in (("fastdet", wide), ("bfloat16 slices of one cxcywh tensor", narrow))
+    }
+    torch.testing.assert_close(*(run() for run in runs.values()), rtol=0, atol=0)
+    race_together("SimOTA on 8 real images, beside contiguous float32", rule, runs, device=device, target=-1.3)
 
 
 @pytest.mark.parametrize("name", [*assigners.NAMES, "postprocess", "box_iou", "nms", "focal_loss"])

@@ -31,6 +31,15 @@ template <class From> FASTDET_INLINE Quad load_quad(const From* row) {
   return Quad::load_unaligned(values);
 }
 
+// The compiler would store two pairs and load them as one, which stalls the processor on every row.
+FASTDET_INLINE Quad load_quad(const BFloat16* row) {
+  using Halves = xsimd::make_sized_batch_t<uint16_t, 8>;
+  uint64_t bits;
+  memcpy(&bits, row, sizeof bits);
+  const Halves halves = xsimd::bitwise_cast<uint16_t>(xsimd::make_sized_batch_t<uint64_t, 2>(bits));
+  return xsimd::bitwise_cast<float>(zip_lo(Halves(0), halves));
+}
+
 template <class From> FASTDET_INLINE void transpose_four(const From* row, int64_t stride, float* to, int64_t pitch) {
   const Quad a = load_quad(row), b = load_quad(row + stride), c = load_quad(row + 2 * stride),
              d = load_quad(row + 3 * stride);
