@@ -65,7 +65,9 @@ def why_no_kernels(device: torch.device) -> str | None:
     """Say why the device runs the reference, and what to do about it; or None if it runs the kernels."""
     if device.type in BACKENDS:
         # Until torch has initialised CUDA, a CUDA tensor is a fake one, and there may be no GPU to ask.
-        return _why_gpu_cannot_load(device.index) if device.type == "cuda" and torch.cuda.is_initialized() else None
+        if device.type != "cuda" or not torch.cuda.is_initialized():
+            return None
+        return _why_gpu_cannot_load(torch.cuda.current_device() if device.index is None else device.index)
     if device.type == "cuda" and torch.version.cuda:
         return f"it was built without nvcc; put nvcc on PATH, or set CUDA_HOME, and {_REBUILD}"
     return f"it has no kernels for {'ROCm' if device.type == 'cuda' else device.type}"
@@ -93,7 +95,7 @@ def warn_of_reference(reason: str) -> None:
 
 @functools.cache
 def launcher(device: torch.device, kernel: str) -> Callable[..., None] | None:
-    """Give the device's kernel as a function of its fields in csrc/core/backend.h, or None."""
+    """Give the kernel for a tensor's device, as a function of its fields in csrc/core/backend.h, or None."""
     if reason := why_no_kernels(device):
         warn_of_reference(reason)
         return None

@@ -7,6 +7,7 @@ import torch
 
 import fastdet
 from fastdet import backends, losses
+from fastdet.engine.compiling import CompiledLoss
 from fastdet.ops.library import needs_twins_gradient
 from tests import stub_driver
 from tests.test_package import run_python
@@ -71,6 +72,15 @@ def test_active_backends_lists_the_gpus_that_load_and_touches_one_of_a_kind(gpus
     gpus.kinds = kinds
     assert list(fastdet.active_backends()) == ["cpu", *served]
     assert gpus.probed == probed
+
+
+@pytest.mark.parametrize(("kind", "is_recorded"), [((9, 0), True), ((7, 0), False)])
+def test_a_step_is_recorded_if_the_current_gpu_loads_the_kernels(gpus, monkeypatch, kind, is_recorded):
+    gpus.kinds[-1] = kind
+    monkeypatch.setattr("torch._inductor.compile", lambda graph, inputs, options: options)
+    loss = CompiledLoss(torch.nn.Identity(), torch.device("cuda"))  # without a number, as `train` has it by default
+    assert loss._compile_graph(torch.fx.symbolic_trace(torch.nn.ReLU()), []) == {"triton.cudagraphs": is_recorded}
+    assert gpus.probed == [3]
 
 
 def test_a_passing_error_is_raised_and_not_remembered(gpus):

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from fastdet.backends import launcher
+from fastdet.backends import why_no_kernels
 from fastdet.data.batches import Batch
 from fastdet.models import Detector, Targets
 
@@ -85,7 +85,7 @@ class CompiledLoss(nn.Module):
     def _obstacle_to_recording(self, graph: torch.fx.GraphModule) -> str | None:
         if has_collective(graph):  # NCCL needs all ranks to record together, and each meets other numbers of boxes
             return "this model's loss averages over the ranks"
-        return None if launcher(self.device, "simota_assign") else "fastdet's CUDA kernels are not in use"
+        return "fastdet's CUDA kernels are not in use" if why_no_kernels(self.device) else None
 
     def _say_once(self, message: str) -> None:
         if message not in self._said and not (torch.distributed.is_initialized() and torch.distributed.get_rank()):
