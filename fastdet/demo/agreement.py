@@ -14,6 +14,7 @@ NEAR_TIE_PROOFS = {
     "simota_assign": near_ties.unexplained_anchors,
     "task_aligned_assign": near_ties.unexplained_task_aligned,
     "dynamic_soft_label_assign": near_ties.unexplained_soft_label,
+    "ota_assign": near_ties.unexplained_ota,
 }
 
 

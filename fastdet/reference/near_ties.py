@@ -10,7 +10,7 @@ from torch import Tensor
 from fastdet.contract.simota import Problem, radius_or_default
 from fastdet.contract.soft_label import Problem as SoftLabelProblem
 from fastdet.contract.task_aligned import Problem as AlignedProblem
-from fastdet.reference import soft_label, task_aligned
+from fastdet.reference import ota, soft_label, task_aligned
 from fastdet.reference.assignment import each_image
 from fastdet.reference.dynamic_k import dynamic_k
 from fastdet.reference.simota import log_class_scores, score_pairs, simota_assign
@@ -125,6 +125,22 @@ def possible_soft_label(image: SoftLabelProblem) -> Tensor:
     error = error.where(cost.isfinite(), 0)
     costs = Range(cost - error, cost + error)
     return possible_results(*possibly_taken(costs, dynamic_k(iou, image.topk)), costs)
+
+
+def possible_ota(image: ota.Problem) -> Tensor:
+    pairs = ota.score_pairs(image)
+    # The class terms come to less than |logit| + 1, and the IoU's term to less than that and the cost together.
+    terms = pairs.cost.abs() + 2 * (pairs.logits.abs() + 1)
+    error = ROUNDING * float(terms.nan_to_num(0, 0, 0).max()) / image.epsilon if terms.numel() else 0
+    # Each half of an iteration adds at most that error to the logs of the scales. Of the two rows that an anchor
+    # compares, each has it in its own entry, in its peak's, and in the scale of its peak's column.
+    slack = (4 * image.iterations + 2) * error
+    log_plan = ota.scaled_log_plan(image, pairs)
+    return log_plan >= log_plan.amax(0) - slack
+
+
+def unexplained_ota(gt_index: Tensor, *arguments: Any, **options: Any) -> Tensor:
+    return unexplained(gt_index, problem_of(ota.ota_assign, ota.Problem, arguments, options), possible_ota)
 
 
 def unexplained_task_aligned(gt_index: Tensor, *arguments: Any, **options: Any) -> Tensor:

@@ -5,6 +5,8 @@ from hypothesis import strategies as st
 
 import fastdet
 from fastdet import reference, scenes
+from fastdet.demo.agreement import check_assignment
+from fastdet.reference.near_ties import unexplained_ota
 from tests.inputs import BOX_FORMATS, NON_FINITE, SEEDS, assert_identical, from_corners, sprinkle
 from tests.ops.test_focal import formula as focal_formula
 
@@ -56,11 +58,20 @@ def test_it_equals_the_reference(backend, seed, sizes, box_format, is_spoilt):
     found = backend(fastdet.ota_assign, *arguments, box_format=box_format)
     expected = reference.ota_assign(*arguments, box_format=box_format)
     # Where boxes outnumber the anchors, two rows can peak at one anchor, and then rounding decides.
-    if (found.gt_index != expected.gt_index).any():
-        assert sizes[2] == 30
-        assert (found.gt_index != expected.gt_index).float().mean() < 0.1
-    else:
-        assert_identical(found, expected)
+    near_tie_count = check_assignment("ota_assign", found, expected, arguments, {"box_format": box_format})
+    assert near_tie_count <= 0.1 * found.gt_index.numel() * (sizes[2] == 30)
+
+
+def test_the_proof_allows_either_box_of_a_tie_and_nothing_else():
+    scene = scenes.generate(images=1, size=96, classes=3, boxes=3)
+    truth = (torch.cat([field, field[:, :1]], 1) for field in scene[4:])  # box 3 repeats box 0
+    arguments = *scene[:2], scene.anchors, *truth
+    gt_index = reference.ota_assign(*arguments).gt_index
+    is_tied = (gt_index == 0) | (gt_index == 3)
+    assert is_tied.any()
+    for answer in range(-1, 4):
+        is_possible = is_tied if answer in (0, 3) else gt_index == answer
+        assert_identical(unexplained_ota(torch.full_like(gt_index, answer), *arguments), ~is_possible)
 
 
 def test_a_box_between_the_anchors_takes_one_nearby():
