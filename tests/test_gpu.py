@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from typing import NamedTuple
 
 import pytest
 import torch
@@ -13,12 +14,33 @@ from tests.inputs import assert_identical
 pytestmark = pytest.mark.skipif(
     not (torch.cuda.is_available() and "cuda" in fastdet.active_backends()), reason="needs a GPU, and a build with nvcc"
 )
-each_op = pytest.mark.parametrize("name", calls.NAMES)
+each_op = pytest.mark.parametrize("name", [*calls.NAMES, "yolox_loss"])
+NEVER_WAITING = [*calls.NEVER_WAITING, "yolox_loss"]
+
+
+class YoloxLossCall(NamedTuple):
+    """With its backward pass, whose kernels autograd launches from a thread of its own."""
+
+    tensors: tuple
+
+    def run(self, *tensors):
+        *arguments, upstream = tensors or self.tensors
+        outputs = [tensor.detach().requires_grad_() for tensor in arguments[:3]]
+        total = fastdet.losses.yolox_loss(*outputs, *arguments[3:], use_l1=True).total
+        return total.detach(), *torch.autograd.grad(total, outputs, upstream)
+
+
+def example(name, *, device, seed=0):
+    if name != "yolox_loss":
+        return calls.example(name, device=device, seed=seed)
+    pred_boxes, *others = calls.example("simota_assign", device=device, seed=seed).tensors
+    reg = torch.randn(pred_boxes.shape, generator=torch.Generator().manual_seed(seed)).to(device)
+    return YoloxLossCall((reg, *others, reg.new_full((), 1 + seed)))
 
 
 @each_op
 def test_a_side_stream_orders_the_kernels(name):
-    call = calls.example(name, device="cuda")
+    call = example(name, device="cuda")
     expected, inputs = call.run(), [torch.zeros_like(tensor) for tensor in call.tensors]
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
@@ -29,22 +51,22 @@ def test_a_side_stream_orders_the_kernels(name):
     assert_identical(result, expected)
 
 
-@pytest.mark.parametrize("name", calls.NEVER_WAITING)
+@pytest.mark.parametrize("name", NEVER_WAITING)
 def test_a_graph_replays_on_new_inputs(name):
-    call = calls.example(name, device="cuda")
+    call = example(name, device="cuda")
     call.run()
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         result = call.run()
     for seed in 1, 2:
-        fresh = calls.example(name, device="cuda", seed=seed)
+        fresh = example(name, device="cuda", seed=seed)
         torch._foreach_copy_(call.tensors, fresh.tensors)
         graph.replay()
         assert_identical(result, fresh.run())
 
 
-@pytest.mark.parametrize("name", calls.NEVER_WAITING)
+@pytest.mark.parametrize("name", NEVER_WAITING)
 def test_nothing_waits_for_the_device(name):
-    call = calls.example(name, device="cuda")
+    call = example(name, device="cuda")
     call.run()  # loading a kernel for the first time may wait
     torch.cuda._sleep(2_000_000_000)
     (busy := torch.cuda.Event()).record()
@@ -62,10 +84,11 @@ def test_nothing_waits_for_the_device(name):
         ("atss_assign", 3),
         ("max_iou_assign", 3),
         ("postprocess", 4),
+        ("yolox_loss", 9),  # decoding, SimOTA's 3, the losses' 2, 2 that zero gradients, and the gradients' 1
     ],
 )
 def test_the_number_of_launches(name, launches):
-    call = calls.example(name, device="cuda")
+    call = example(name, device="cuda")
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         call.run()
         torch.cuda.synchronize()
@@ -75,9 +98,9 @@ def test_the_number_of_launches(name, launches):
 @each_op
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 def test_another_device_than_the_current_one(name):
-    result = calls.example(name, device="cuda:1").run()
+    result = example(name, device="cuda:1").run()
     assert torch.cuda.current_device() == 0
-    torch.testing.assert_close(result, calls.example(name, device="cuda:0").run(), check_device=False)
+    torch.testing.assert_close(result, example(name, device="cuda:0").run(), check_device=False)
 
 
 @pytest.mark.parametrize("precision", ["bfloat16", "float16"])
@@ -138,7 +161,7 @@ def test_a_bad_label_is_a_device_side_assert_that_names_it():
     assert "gt_labels holds 7 (image 0, box 0) but pred_cls has 3 classes" in run.stdout
 
 
-def test_steps_in_cuda_graphs_learn_as_plain_ones_do(monkeypatch):
+def test_compiled_steps_in_cuda_graphs_learn_as_plain_ones_do(monkeypatch):
     from fastdet.engine.learner import Learner
     from fastdet.models.catalogue import CATALOGUE
     from tests.engine.steps import batch_of, recipe_for
