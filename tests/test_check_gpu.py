@@ -1,16 +1,18 @@
 """scripts/check-gpu's verdicts, deadlines and results. `.ci/run` rehearses its stages."""
 
 import os
+import re
 import sys
 import tarfile
 import time
 
 import pytest
+from _pytest.mark.expression import Expression
 from hypothesis import given
 from hypothesis import strategies as st
 
 from benchmarks import report
-from check_gpu import building, cli, stages, steps, summary
+from check_gpu import ROOT, building, cli, offline, stages, steps, summary
 from check_gpu.steps import Outcome, Runner, Step, Verdict
 
 
@@ -67,6 +69,35 @@ def test_each_stage_gets_its_share_and_all_keep_to_the_limits(shares_used, build
         assert stages.STAGES[names[index]].seconds - 1e-6 <= seconds < 8 * 60
         left -= used * seconds
     assert cli.RUN_SECONDS - left < 20 * 60
+
+
+def selects(command, path, test):
+    if f"tests/{path.name}" not in command or "-k" not in command:
+        return f"tests/{path.name}" in command
+    return Expression.compile(command[command.index("-k") + 1]).evaluate(lambda word: word in f"{path.name} {test}")
+
+
+def test_each_gpu_test_runs_once_and_only_one_stage_compiles(runner, monkeypatch):
+    commands = {name: [] for name in stages.STAGES}
+    monkeypatch.setattr(stages, "_working_sanitizer", lambda _: ["compute-sanitizer"])
+    runner.environment["FASTDET_DATA"] = "data"
+    for name, stage in stages.STAGES.items():
+        runner.run = lambda *own, name=name: commands[name].extend(step.command for step in own)
+        stage.run(runner, stages.Plan(is_rehearsal=False, cores=1))
+    files = list(ROOT.glob("tests/test_gpu*.py"))
+    assert files
+    for path in files:
+        for test in re.findall(r"^def (test_\w+)", path.read_text(), re.MULTILINE):
+            running = [name for name in commands for command in commands[name] if selects(command, path, test)]
+            assert len(running) == 1, test
+            assert (running == ["compile"]) == ("compile" in test), test
+
+
+def test_all_that_training_needs_is_carried_or_asked_of_the_machine():
+    project = pytest.importorskip("tomllib").loads((ROOT / "pyproject.toml").read_text())["project"]
+    asked = re.search(r"The GPU machine needs (.*?)\. ", (ROOT / "docs/testing.md").read_text("utf-8"), re.DOTALL)[1]
+    provided = re.findall(r"\w+", " ".join([*offline.FOR_THE_ENGINE, asked.lower()]))
+    assert {re.match(r"\w+", name)[0] for name in project["optional-dependencies"]["train"]} <= set(provided)
 
 
 def test_without_a_gpu_it_fails_and_runs_no_stage(runner, tmp_path):

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from check_gpu.steps import Outcome, Runner, Step, Verdict
 
-KERNEL_TESTS = ["tests/ops", "tests/test_cases.py", "tests/test_contract.py"]
+KERNEL_TESTS = ["tests/ops", "tests/test_cases.py", "tests/test_contract.py", "tests/test_approximate_maths.py"]
 SANITIZER_TOOLS = ["memcheck", "racecheck", "synccheck"]
 PYRAMID_BENCHMARKS = ["benchmarks/test_one_stage.py", "benchmarks/test_two_stage.py"]
 STEP_BENCHMARKS = ["benchmarks/test_train.py", "benchmarks/test_training.py"]
@@ -56,7 +56,8 @@ def kernels(runner: Runner, plan: Plan) -> None:
     options = [*plan.in_parallel, f"--hypothesis-profile={'brief' if plan.is_rehearsal else 'quick'}"]
     runner.run(plan.pytest("twins", *KERNEL_TESTS, "-k", selected, *options, rehearse_one_in=40))
     # Alone, since these check that calls return while the GPU is busy.
-    runner.run(plan.pytest("streams-and-graphs", "tests/test_gpu.py", "-k", "not training_step", needs_a_gpu=True))
+    selected = "not training_step and not compile"
+    runner.run(plan.pytest("streams-and-graphs", "tests/test_gpu.py", "-k", selected, needs_a_gpu=True))
 
 
 def headline(runner: Runner, plan: Plan) -> None:
@@ -127,8 +128,8 @@ def rest(runner: Runner, plan: Plan) -> None:
 
 def compiled(runner: Runner, plan: Plan) -> None:
     """Late, since a cold torch.compile takes minutes. A rehearsal turns the compiler off."""
-    which = f"compile and (test_gpu_commands or {plan.device})"
-    tests = ["tests/test_gpu_commands.py", *KERNEL_TESTS, "-k", which, *plan.in_parallel]
+    which = f"compile and (test_gpu or {plan.device})"
+    tests = ["tests/test_gpu_commands.py", "tests/test_gpu.py", *KERNEL_TESTS, "-k", which, *plan.in_parallel]
     runner.run(plan.pytest("compiled-tests", *tests, rehearse_one_in=ALL))
     which = "compiled_training or compiled_baseline"
     runner.run(plan.benchmarks("compiled-times", "benchmarks", which=which, rehearse_one_in=ALL))
