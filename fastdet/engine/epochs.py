@@ -73,7 +73,7 @@ class Loop:
             except torch.OutOfMemoryError as error:
                 raise torch.OutOfMemoryError(
                     f"a part of {len(parts[0].images)} images does not fit on {self.rank.device}; free its memory, "
-                    f"or train with a higher --accumulate than {recipe.accumulate}. {self._last_good()}"
+                    f"or --resume with a higher --accumulate than {recipe.accumulate}. {self._last_good()}"
                 ) from error
             sums = {name: sums.get(name, 0) + loss for name, loss in losses.items()}
             # On a GPU, looking would mean waiting, so there it is left to the end of the epoch.

@@ -110,12 +110,12 @@ def train(
 
 
 def _resumed(folder: RunFolder, given: dict[str, Any]) -> dict[str, Any]:
-    """The data may have moved, since its labels are compared. Until an epoch is saved, anything may change."""
+    """The data may have moved, and a smaller GPU may need more parts. Until an epoch is saved, anything may change."""
     stored = folder.read_config()
     if "squared_weight" not in stored:  # an earlier release's run, in which SSD's zoom was fixed
         stored |= {"squared_weight": 0.0} | ({"scale": [0.25, 3.3]} if stored.get("ssd") else {})
     for name, value in json.loads(json.dumps(given)).items():
-        if name != "data" and folder.state.exists() and stored.get(name) != value:
+        if name not in ("data", "accumulate") and folder.state.exists() and stored.get(name) != value:
             raise ValueError(
                 f"the run in {folder.path} has {name} {stored.get(name)}, not {value}; "
                 f"to change it, start a new run from {folder.last}"

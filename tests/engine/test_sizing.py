@@ -63,6 +63,21 @@ def test_a_resumed_run_keeps_its_parts_on_another_gpu(parts_chosen):
     assert (parts_chosen(6), parts_chosen(80, resume=True)) == (4, 4)
 
 
+def test_a_run_that_runs_out_of_memory_goes_on_in_more_parts(tmp_path, data, monkeypatch):
+    step = Learner.step
+
+    def step_on_a_gpu_that_fills(learner, parts, rate, updates):
+        if (tmp_path / "state.safetensors").exists() and len(parts) == 1:
+            raise torch.OutOfMemoryError
+        return step(learner, parts, rate, updates)
+
+    monkeypatch.setattr(Learner, "step", step_on_a_gpu_that_fills)
+    with pytest.raises(torch.OutOfMemoryError, match="--resume with a higher --accumulate than 1"):
+        engine.train(data, model="yolox-nano", out=tmp_path, size=64, batch=4, epochs=2, device="cpu")
+    assert len(engine.train(out=tmp_path, resume=True, accumulate=2, device="cpu").history) == 2
+    assert yaml.safe_load((tmp_path / "config.yaml").read_text())["accumulate"] == 2
+
+
 @pytest.mark.parametrize(
     ("cores", "hosts", "accumulate", "shared_gib", "workers"),
     [
@@ -172,5 +187,5 @@ def test_the_operators_of_a_yolox_s_step():
         with Operators() as step:
             learner.step([part] * parts, 1e-4, 1)
         added.append(step.counts.total() - parts * model.counts.total())
-    assert model.counts.total() <= 929
+    assert model.counts.total() <= 822
     assert added == [5, 18]
