@@ -2,11 +2,13 @@ import json
 import random
 
 import cv2
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fastdet import engine, models
+from fastdet.data.masks import as_rle
 from fastdet.data.reading import read_for_scoring, read_for_training
 from tests.data import shapes
 from tests.data.coco_files import labels, write
@@ -124,6 +126,26 @@ def test_the_coco_apis_own_masks(real_data):
     assert metrics["mask_AP"] == pytest.approx(0.320, abs=5e-4)
     expected = pycocotools_metrics(*files, kind="segm").stats.tolist()
     assert [value for name, value in metrics.items() if "mask" in name] == pytest.approx(expected, abs=1e-12)
+
+
+def test_a_detection_with_a_box_and_a_mask_has_its_masks_size(tmp_path):
+    """pycocotools' `loadRes` takes the box's, so MMDetection removes the boxes first."""
+
+    def item(polygon, box, score):
+        mask = as_rle([polygon], (64, 48))
+        return {"image_id": 1, "category_id": 7, "bbox": box, "segmentation": mask, "score": score}
+
+    hit = item([0, 0, 9, 0, 9, 9, 0, 9], [0, 0, 9, 9], 0.5)
+    sliver = item([20, 0, 24, 0, 64, 48, 60, 48], [20, 0, 44, 48], 0.9)  # a small mask in a medium box
+    content = labels(annotations=[hit | {"id": 1, "area": 81, "iscrowd": 0}])
+    ours = {name: value for name, value in score(tmp_path, [hit, sliver], content).metrics.items() if "mask" in name}
+    masks = write(tmp_path / "c.json", [{key: own[key] for key in own.keys() - {"bbox"}} for own in (hit, sliver)])
+    by_mask, by_box = (
+        pycocotools_metrics(tmp_path / "a.json", file, kind="segm").stats for file in (masks, tmp_path / "b.json")
+    )
+    assert [-1 if value is None else value for value in ours.values()] == pytest.approx(by_mask.tolist())
+    assert (ours["mask_APs"], by_box[3]) == pytest.approx((0.5, 1))
+    assert np.delete(by_box, [3, 4, 5]) == pytest.approx(np.delete(by_mask, [3, 4, 5]))
 
 
 @pytest.mark.parametrize("declares_sizes", [True, False])
