@@ -1,5 +1,6 @@
 """The `fastdet` command."""
 
+import argparse
 import itertools
 import json
 import logging
@@ -16,7 +17,7 @@ _EXTRAS = dict.fromkeys(
         "docstring_parser",
         "hotcoco",
         "joblib",
-        "jsonargparse",
+        "lxml",
         "matplotlib",
         "msgspec",
         "PIL",
@@ -49,10 +50,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _run(arguments: Sequence[str]) -> int:
-    from jsonargparse import ArgumentParser
-
     from fastdet import engine
-    from fastdet.engine.options import PlainHelp, parser_for, read_config
+    from fastdet.engine.options import Options
 
     commands: dict[str, tuple[Callable[..., Any], Callable[[dict[str, Any]], int]]] = {
         "train": (engine.train, _train),
@@ -62,24 +61,16 @@ def _run(arguments: Sequence[str]) -> int:
         "eval": (engine.evaluate, _evaluate),
         "export": (engine.export, _export),
     }
-    parser = ArgumentParser(
-        prog="fastdet", description="Train, run, score and export object detectors.", formatter_class=PlainHelp
-    )
-    subcommands, config, parsers = parser.add_subcommands(dest="command"), read_config(arguments), {}
+    parser = argparse.ArgumentParser(prog="fastdet", description="Train, run, score and export object detectors.")
+    subcommands, options = parser.add_subparsers(dest="command", required=True), {}
     for name, (function, _) in commands.items():
         shared = engine.Recipe if name == "train" else engine.Predictor.__init__
-        parsers[name] = parser_for(
-            function, shared, config if name in arguments[:1] else {}, with_json=name in ("eval", "check")
-        )
-        subcommands.add_subcommand(name, parsers[name], help=parsers[name].description)
+        options[name] = Options(function, shared, with_json=name in ("eval", "check"))
+        summary = options[name].summary
+        options[name].add_to(subcommands.add_parser(name, help=summary, description=summary))
     parsed = parser.parse_args(arguments)
-    given = {
-        name: value
-        for name, value in parsed[parsed.command].as_dict().items()
-        if name != "config" and value not in (None, [])
-    }
-    checked = parsers[parsed.command].parse_object(config | given).as_dict()  # the config's types too
-    return commands[parsed.command][1]({name: checked[name] for name in config | given})
+    _, run = commands[parsed.command]
+    return run(options[parsed.command].chosen(parsed, subcommands.choices[parsed.command]))
 
 
 def _new_run(command: str) -> str:

@@ -94,7 +94,9 @@ def test_an_error_is_one_line(nano_weights, capsys):
     assert run("predict", "a.jpg", "--weights", nano_weights) == 1
 
 
-@pytest.mark.parametrize(("missing", "extra"), [("jsonargparse", "train"), ("cv2", "train"), ("onnxscript", "export")])
+@pytest.mark.parametrize(
+    ("missing", "extra"), [("docstring_parser", "train"), ("cv2", "train"), ("onnxscript", "export")]
+)
 def test_a_missing_extra_is_named(nano_weights, missing, extra):
     code = f"import sys; sys.modules[{missing!r}] = None; from fastdet.cli import main; sys.exit(main())"
     done = subprocess.run(

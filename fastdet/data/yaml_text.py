@@ -10,7 +10,6 @@ import yaml
 MAX_DEPTH = 32
 MAX_ALIASED_SIZE = 1_000_000  # the values and characters that all aliases stand for, together
 
-_LOADER = yaml.CBaseLoader if yaml.__with_libyaml__ else yaml.BaseLoader
 _NULLS = ("", "~", "null", "Null", "NULL")
 _PLAIN_TAGS = {None, "!"} | {
     f"tag:yaml.org,2002:{name}" for name in ("str", "int", "float", "bool", "null", "seq", "map", "python/tuple")
@@ -21,13 +20,14 @@ def read_yaml(path: Path) -> Any:
     """Give dicts, lists and text, and None for an unquoted `null`, `~` or nothing. Keys are always text."""
     try:
         return parse_yaml(path.read_bytes())
-    except ValueError as error:
+    except (ValueError, OverflowError) as error:
         raise ValueError(f"{path} is not valid YAML: {error}") from error
 
 
 def parse_yaml(content: bytes | str) -> Any:
     try:
-        return _build(yaml.parse(content, _LOADER))
+        # Not libyaml's parser, which refuses the escapes that PyYAML writes for a path that is not UTF-8.
+        return _build(yaml.parse(content, yaml.BaseLoader))
     except yaml.reader.ReaderError as error:
         raise ValueError(f"{error.reason} at position {error.position}; save it as UTF-8 text") from error
     except yaml.MarkedYAMLError as error:

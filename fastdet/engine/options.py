@@ -1,86 +1,86 @@
 """A command's options, from its function's signature and docstring, and from a config file."""
 
 import argparse
+import functools
 import inspect
 import typing
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import docstring_parser
-import yaml
-from jsonargparse import ArgumentParser, DefaultHelpFormatter
 
+from fastdet.engine.option_values import converted, read_options
 from fastdet.engine.predictor import Predictor
 
 # The API also takes objects. Here an option is plain data, so that a config can name nothing to import.
-_PLAIN_TYPES: dict[str, dict[str, Any]] = {
-    **{name: {"type": str} for name in ("data", "weights", "results", "out", "split", "device")},
-    **{name: {"type": str, "nargs": "+"} for name in ("save", "names", "classes")},
-    "ssd": {"type": bool},
-    "source": {"type": str, "nargs": "+"},
+_PLAIN_TYPES: dict[str, Any] = {
+    **dict.fromkeys(("data", "weights", "results", "out", "split", "device", "format"), str),
+    **dict.fromkeys(("source", "save", "names", "classes"), Sequence[str]),
+    "ssd": bool | None,  # takes a value, since a model's default may be true
 }
+_POSITIONAL = ("source", "data")
+_INPUTS = (*_POSITIONAL, "weights")  # the commands choose all else that has no default
 
 
-class PlainHelp(DefaultHelpFormatter):
-    def _get_help_string(self, action: argparse.Action) -> str:
-        return str(action.help)  # without Python's types, and the nulls that stand for "not given"
+class Options:
+    """One for each of the function's parameters, and for each of `shared`'s if it passes on **options."""
 
+    def __init__(self, function: Callable[..., Any], shared: Callable[..., Any], *, with_json: bool) -> None:
+        sources = (Predictor.__init__, shared, function)  # Predictor explains the options that all commands have
+        docs = [docstring_parser.parse(inspect.getdoc(source) or "") for source in sources]
+        self.summary = docs[-1].short_description
+        self._helps = {parameter.arg_name: parameter.description or "" for doc in docs for parameter in doc.params}
+        parameters = dict(inspect.signature(function).parameters)
+        if parameters.pop("options", None):
+            passed_on = inspect.signature(shared).parameters
+            parameters |= {name: passed_on[name] for name in passed_on if name not in {"self", *parameters}}
+        hints = typing.get_type_hints(shared) | typing.get_type_hints(function) | _PLAIN_TYPES
+        self._kinds = {name: hints[name] for name in parameters}
+        self._defaults = {name: own.default for name, own in parameters.items() if own.default is not own.empty}
+        if with_json:
+            self._kinds["json"], self._defaults["json"] = bool, False
+            self._helps["json"] = "Print one JSON object in place of tables."
 
-def read_config(arguments: Sequence[str]) -> dict[str, Any]:
-    """Give the options in the file that --config names, if any."""
-    finder = argparse.ArgumentParser(prog="fastdet", add_help=False)
-    finder.add_argument("--config", type=Path)
-    if (path := finder.parse_known_args(arguments)[0].config) is None:
-        return {}
-    try:
-        content = yaml.safe_load(path.read_bytes()) or {}
-    except yaml.YAMLError as error:
-        raise ValueError(f"{path} is not valid YAML: {error}") from error
-    if not isinstance(content, dict):
-        raise ValueError(f"{path} must hold options as `name: value`")
-    options = {str(name).lower().replace("-", "_"): value for name, value in content.items() if value is not None}
-    return {name: _as_typed(value, _PLAIN_TYPES.get(name, {})) for name, value in options.items()}
-
-
-def _as_typed(value: Any, settings: Mapping[str, Any]) -> Any:
-    """One value may stand for a list of one, and a number for its text."""
-    if "nargs" in settings:
-        return [_as_typed(item, {"type": str}) for item in (value if isinstance(value, list) else [value])]
-    return str(value) if settings.get("type") is str and isinstance(value, int | float) else value
-
-
-def parser_for(
-    function: Callable[..., Any], shared: Callable[..., Any], config: Mapping[str, Any], *, with_json: bool
-) -> ArgumentParser:
-    """An option for each of the function's parameters, and for each of `shared`'s if it passes on **options."""
-    # Predictor explains the options that all commands have.
-    docs = [docstring_parser.parse(inspect.getdoc(source) or "") for source in (Predictor.__init__, shared, function)]
-    helps = {parameter.arg_name: parameter.description or "" for doc in docs for parameter in doc.params}
-    parameters = dict(inspect.signature(function).parameters)
-    hints = typing.get_type_hints(shared) | typing.get_type_hints(function)
-    if parameters.pop("options", None):
-        passed_on = inspect.signature(shared).parameters
-        parameters |= {name: passed_on[name] for name in passed_on if name not in {"self", *parameters}}
-    if unknown := config.keys() - {*parameters, *["json"] * with_json}:
-        raise ValueError(f"the config has {', '.join(sorted(unknown))}, but the options are {', '.join(parameters)}")
-
-    parser = ArgumentParser(description=docs[-1].short_description)
-    parser.add_argument("--config", metavar="FILE", help="A YAML file of these options. The command line overrides it.")
-    for name, parameter in parameters.items():
-        settings = _PLAIN_TYPES.get(name, {"action": "store_true"} if hints[name] is bool else {"type": hints[name]})
-        has_default = parameter.default is not parameter.empty
-        is_needed = not has_default and name not in config
-        shown = " ".join(parameter.default) if isinstance(parameter.default, tuple) else parameter.default
-        text = helps[name] + (f" By default {shown}." if has_default and shown not in (None, False) else "")
-        if name not in ("source", "data"):
-            settings = settings | {"required": is_needed and name == "weights", "default": None}
-            name = f"--{name.replace('_', '-')}"
-        elif not is_needed:
-            settings = settings | {"nargs": "*" if "nargs" in settings else "?"}
-        parser.add_argument(name, **settings, help=text)
-    if with_json:
+    def add_to(self, parser: argparse.ArgumentParser) -> None:
         parser.add_argument(
-            "--json", action="store_true", default=None, help="Print one JSON object in place of tables."
+            "--config", type=Path, metavar="FILE", help="A YAML file of these options. The command line overrides it."
         )
-    return parser
+        for name, kind in self._kinds.items():
+            settings: dict[str, Any]
+            if kind == Sequence[str]:
+                settings = {"nargs": "*" if name in _POSITIONAL else "+"}
+            elif name in _POSITIONAL:
+                settings = {"nargs": "?"}  # the config may give it
+            elif kind is bool:
+                settings = {"action": "store_true"}
+            else:
+                settings = {"type": functools.partial(_argument, kind=kind)}
+            parser.add_argument(_flag(name), default=None, help=self._help(name), **settings)
+
+    def chosen(self, parsed: argparse.Namespace, parser: argparse.ArgumentParser) -> dict[str, Any]:
+        """Give those of the config and of the command line."""
+        options = read_options(parsed.config.expanduser(), self._kinds) if parsed.config else {}
+        if unknown := ", ".join(sorted(options.keys() - self._kinds.keys())):
+            raise ValueError(f"the config has {unknown:.200}, but the options are {', '.join(self._kinds)}")
+        options |= {name: value for name in self._kinds if (value := getattr(parsed, name)) not in (None, [])}
+        required = (name for name in _INPUTS if name in self._kinds and name not in self._defaults)
+        if missing := [_flag(name) for name in required if name not in options]:
+            parser.error(f"the following arguments are required: {', '.join(missing)}")
+        return options
+
+    def _help(self, name: str) -> str:
+        default = self._defaults.get(name)
+        shown = " ".join(default) if isinstance(default, tuple) else default
+        return (self._helps[name] + ("" if shown in (None, False) else f" By default {shown}.")).replace("%", "%%")
+
+
+def _flag(name: str) -> str:
+    return name if name in _POSITIONAL else f"--{name.replace('_', '-')}"
+
+
+def _argument(text: str, kind: Any) -> Any:
+    try:
+        return converted(text, kind)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(error) from error

@@ -4,6 +4,7 @@ import csv
 import json
 import shutil
 import time
+import typing
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,6 +18,8 @@ from fastdet.data.batches import Batch
 from fastdet.data.found_mask import Mask
 from fastdet.data.layout import RUN_MARK
 from fastdet.engine.files import DRAFT_PREFIX, replacing
+from fastdet.engine.option_values import read_options
+from fastdet.engine.recipe import Recipe
 from fastdet.engine.weights import METADATA_KEY, description_json, read_safetensors, save
 from fastdet.engine.writers import draw
 from fastdet.models import Description, Detector
@@ -54,10 +57,11 @@ class RunFolder:
             raise FileExistsError(f"{self.path} is not empty; {advice}choose another --out")
 
     def read_config(self) -> dict[str, Any]:
-        try:
-            return dict(yaml.safe_load(self.config.read_bytes()))
-        except (yaml.YAMLError, TypeError, ValueError) as error:
-            raise ValueError(f"{self.config} is damaged: {error}") from error
+        """With lists for pairs, as `begin` writes them."""
+        options = read_options(self.config, typing.get_type_hints(Recipe))
+        if not isinstance(options.get("data"), str):
+            raise ValueError(f"{self.config} is damaged: it names no data")
+        return {name: list(value) if isinstance(value, tuple) else value for name, value in options.items()}
 
     def begin(self, config: dict[str, Any]) -> None:
         self.path.mkdir(parents=True, exist_ok=True)

@@ -17,6 +17,7 @@ def doubling(template):
         ("{a: , b: ~, c: null}", dict.fromkeys("abc")),
         ("{a: 'null', b: '', null: !!str ~}", {"a": "null", "b": "", "null": "~"}),
         ("# nothing", None),
+        (yaml.safe_dump("caf\udce9"), "caf\udce9"),
         ("---\na: 1\n---\n", {"a": "1"}),
         ("- &x {a: 1, b: 1}\n- {a: 2, <<: [{b: 3}, *x]}", [{"a": "1", "b": "1"}, {"a": "2", "b": "3"}]),
     ],
@@ -42,7 +43,7 @@ def test_the_parser_tells_the_encoding(tmp_path, encoding):
         ("a: !!python/object/apply:os.getcwd []", "not plain data"),
         ("&a [*a]", "not defined"),
         ("a: é", "UTF-8"),
-        ("[" * 100_000, "nest"),  # some builds of libyaml refuse it first
+        ("[" * 100_000, "nested more than 32"),
         ("- &a " + "[" * 20 + "]" * 20 + "\n- " + "[" * 20 + "*a" + "]" * 20, "nested more than 32"),
         (doubling("[A, A]"), "aliases expand"),
         (doubling("{<<: [A, A, A, A]}"), "aliases expand"),
