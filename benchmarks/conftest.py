@@ -112,7 +112,8 @@ def note_time(benchmark):
     """For a time that was measured elsewhere. Asking for `benchmark` keeps it out of the tests."""
 
     def note(table, row, contender, seconds, *, target, device="cpu"):
-        benchmark.stats or benchmark.pedantic(lambda: None)
+        if not benchmark.stats:  # it may be used only once
+            benchmark.pedantic(lambda: None)
         record(table, row, contender, seconds, device=device, target=target)
 
     return note

@@ -63,7 +63,8 @@ def compare(case: Case, devices: list[torch.device]) -> list[str]:
 
 def find_devices() -> tuple[list[torch.device], list[str]]:
     """Print what is present. Give the devices that run kernels, and why each other GPU does not."""
-    gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count() * torch.cuda.is_available())]
+    gpu_count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    gpus = [torch.device("cuda", index) for index in range(gpu_count)]
     names = ", ".join(f"{torch.cuda.get_device_name(gpu)} ({gpu})" for gpu in gpus)
     print(f"built for: {_C.built_for}")
     print(f"running on: {BACKENDS['cpu'].name} with {torch.get_num_threads()} threads; {names or 'no GPU'}")

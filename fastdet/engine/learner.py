@@ -54,7 +54,8 @@ class _GradientSums:
         if known := [weight for weight in gradients if weight in self._sums]:
             torch._foreach_add_([self._sums[weight] for weight in known], [gradients[weight] for weight in known])
         if new := [weight for weight in gradients if weight not in self._sums]:
-            self._sums.update(zip(new, torch._foreach_mul([gradients[weight] for weight in new], 1), strict=True))
+            copies = torch._foreach_mul([gradients[weight] for weight in new], 1)  # all in one operator
+            self._sums.update(zip(new, copies, strict=True))
         for weight in gradients:
             weight.grad = None
 
