@@ -4,54 +4,91 @@ import itertools
 import json
 import logging
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import hotcoco.mask
 import numpy as np
 
 from fastdet.data.coco_json import read_json
-from fastdet.data.coco_records import Places, Record, table_of
-from fastdet.data.dataset import Dataset, Results
+from fastdet.data.coco_records import Record, table_of
+from fastdet.data.dataset import Dataset, Id, Results
 from fastdet.data.masks import Rle, as_rle
 from fastdet.data.problems import Problem, refuse_errors
+from fastdet.data.result_ids import AS_WRITTEN, ImageReading, Matches, choose_labels, image_readings, match
+
+
+class _Detections(NamedTuple):
+    """Under one reading of the images."""
+
+    description: str
+    results: Results  # whose labels are places among `category_ids`
+    category_ids: list[Id]
+    matches: Matches
 
 
 def read_results(path: str | Path, dataset: Dataset) -> Results:
-    path = Path(path).expanduser()
+    path, log = Path(path).expanduser(), logging.getLogger("fastdet")
     content = read_json(path, Any)
     if not isinstance(content, list):
         raise ValueError(f"{path} is not a COCO results file, which is a list of detections")
-    image_of = Places(dataset.image_ids, "image_id", f"images of {dataset.source}")
-    labels = Places(dataset.class_ids, "category_id", "categories")
+    description, found, category_ids, matches = _best_reading(path, content, dataset)
+    if description != AS_WRITTEN:
+        log.warning("the detections in %s are placed by %s, not by the ids of %s", path, description, dataset.source)
+    if content and len(dataset.objects.label) and not len(matches.labels):
+        log.warning("no detection in %s lies on an object; a bbox is [x, y, width, height] in pixels", path)
+    labels = choose_labels(path, dataset, category_ids, found.label, matches)[found.label]
+    if len(unknown := np.flatnonzero(labels < 0)):
+        log.warning(
+            "%d detections in %s are not scored: %s has no such category, such as %r",
+            *(len(unknown), path, dataset.source, content[unknown[0]]["category_id"]),
+        )
+    known = labels >= 0
+    masks = None if found.masks is None else list(itertools.compress(found.masks, known))
+    return Results(found.image[known], labels[known], found.boxes[known], found.scores[known], masks)
+
+
+def _best_reading(path: Path, content: list[Any], dataset: Dataset) -> _Detections:
+    """A number may be one image's id and another's name. The likelier reading stands unless it finds far less."""
+    best: _Detections | None = None
+    errors = []
+    for reading in image_readings(content, dataset):
+        try:
+            detections = _read(path, content, dataset, reading)
+        except ValueError as error:  # perhaps only for a mask of another image's size
+            errors.append(error)
+            continue
+        if best is None or len(detections.matches.labels) > 2 * len(best.matches.labels):
+            best = detections
+    if best is None:
+        raise errors[0]
+    return best
+
+
+def _read(path: Path, content: list[Any], dataset: Dataset, reading: ImageReading) -> _Detections:
     has_masks = any(isinstance(item, dict) and item.get("segmentation") for item in content) and dataset.has_mask.any()
     masks: list[Rle | None] = []
+    categories: dict[Id, int] = {}
 
     def row(item: Record) -> list[float]:
-        image, label = image_of[item["image_id"]], labels.get(item["category_id"], -1)
+        image, category = reading.images[item[reading.key]], categories.setdefault(item["category_id"], len(categories))
         mask, box = item.get("segmentation") or None, item.get("bbox")
         if mask and (has_masks or not box):
             frame = dataset.sizes[image]
             mask = as_rle(mask, frame if frame.all() or not isinstance(mask, dict) else mask["size"][::-1])
         masks.append(mask)
         x, y, width, height = map(float, hotcoco.mask.to_bbox(mask) if mask and not box else item["bbox"])
-        return [image, label, x, y, width, height, float(item["score"])]
+        return [image, category, x, y, width, height, float(item["score"])]
 
     problems: list[Problem] = []
-    rows, _ = table_of(path, "detection", content, row, 7, problems)
+    try:
+        rows, _ = table_of(path, "detection", content, row, 7, problems)
+    except RecursionError as error:  # what could just be parsed may be too deep to quote
+        raise ValueError(f"{path} is not a COCO results file: it is nested too deep") from error
     refuse_errors(problems[:1])
-    if len(unknown := np.flatnonzero(rows[:, 1] < 0)):
-        example = content[unknown[0]]["category_id"]
-        logging.getLogger("fastdet").warning(
-            "%d detections in %s are not scored: %s has no such category, such as %r",
-            len(unknown),
-            path,
-            dataset.source,
-            example,
-        )
-    masks, rows = list(itertools.compress(masks, rows[:, 1] >= 0)), rows[rows[:, 1] >= 0]
-    return Results(
-        rows[:, 0].astype(np.int64), rows[:, 1].astype(np.int64), rows[:, 2:6], rows[:, 6], masks if has_masks else None
-    )
+    images, labels = rows[:, :2].T.astype(np.int64)
+    results = Results(images, labels, rows[:, 2:6], rows[:, 6], masks if has_masks else None)
+    matches = match(dataset, images, results.boxes, results.scores)
+    return _Detections(reading.description, results, list(categories), matches)
 
 
 def results_json(results: Results, dataset: Dataset) -> str:
