@@ -12,12 +12,12 @@ from torch import Tensor
 from fastdet.data.batches import Sources
 from fastdet.data.images import Pixels, letterbox
 from fastdet.data.reading import read_for_training, read_split
+from fastdet.engine.drawing import colour_of, draw
 from fastdet.engine.files import check_writable, fresh_folder, replacing
 from fastdet.engine.limits import input_size
 from fastdet.engine.progress import tracked
 from fastdet.engine.runners import choose_device
 from fastdet.engine.weights import Weights, detector_of
-from fastdet.engine.writers import colour_of, draw
 from fastdet.models import Targets, for_inference
 from fastdet.models.catalogue import adapt, build
 from fastdet.models.detector import Explanation

@@ -15,6 +15,7 @@ from fastdet.data.dataset import Dataset, Results
 from fastdet.data.reading import read_for_scoring, read_split
 from fastdet.data.sources import File, Frame
 from fastdet.engine.files import check_writable, replacing
+from fastdet.engine.lettering import KEY_FILE
 from fastdet.engine.limits import check_max_detections
 from fastdet.engine.predictor import Predictor
 from fastdet.engine.progress import tracked
@@ -57,7 +58,8 @@ def evaluate(
         raise ValueError(f"{dataset.source} lists no {'categories' if dataset.image_ids else 'images'}")
     names = ["metrics.json", "precision_recall.png", "confusion.png", *["results.json"] * (results is None)]
     paths = [] if out is None else [Path(out).expanduser() / name for name in names]
-    check_writable(paths, overwrite=overwrite, inputs=[dataset.source, *([Path(results)] if results else [])])
+    key = [path.with_name(KEY_FILE) for path in paths[:1]]
+    check_writable(paths + key, overwrite=overwrite, inputs=[dataset.source, *([Path(results)] if results else [])])
 
     found = (
         read_results(str(results), dataset)

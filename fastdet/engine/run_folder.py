@@ -17,11 +17,12 @@ from torch import Tensor
 from fastdet.data.batches import Batch
 from fastdet.data.found_mask import Mask
 from fastdet.data.layout import RUN_MARK
+from fastdet.engine.drawing import draw
 from fastdet.engine.files import DRAFT_PREFIX, replacing
+from fastdet.engine.lettering import legible_names
 from fastdet.engine.option_values import read_options
 from fastdet.engine.recipe import Recipe
 from fastdet.engine.weights import METADATA_KEY, description_json, read_safetensors, save
-from fastdet.engine.writers import draw
 from fastdet.models import Description, Detector
 
 STATE_VERSION = 1
@@ -110,7 +111,7 @@ class RunFolder:
 
     def write_picture(self, name: str, batch: Batch, class_names: tuple[str, ...]) -> None:
         """Of the first samples, as the network sees them."""
-        tiles = []
+        tiles, names = [], legible_names(class_names, self.path)
         for index, (image, boxes, labels) in enumerate(list(zip(*batch[:3], strict=True))[:8]):
             real, pixels, masks = labels[labels >= 0].tolist(), image.permute(1, 2, 0).numpy(), []
             if batch.masks and batch.masks.frames is not None:
@@ -118,7 +119,7 @@ class RunFolder:
                     batch.masks.patches[index].numpy(), batch.masks.frames[index].nan_to_num().tolist(), strict=True
                 )
                 masks = [Mask(patch, tuple(frame), *pixels.shape[1::-1]) for patch, frame in pairs]
-            tiles.append(draw(pixels, boxes[labels >= 0], real, [class_names[label] for label in real], masks))
+            tiles.append(draw(pixels, boxes[labels >= 0], real, [names[label] for label in real], masks))
         columns = min(len(tiles), 4)
         tiles += [np.zeros_like(tiles[0])] * (-len(tiles) % columns)
         sheet = np.vstack([np.hstack(tiles[start : start + columns]) for start in range(0, len(tiles), columns)])

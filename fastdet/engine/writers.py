@@ -1,46 +1,20 @@
 """Saving predictions: drawn, as JSON, or as YOLO text. Each is a context that gives `write(frame, prediction)`."""
 
-import colorsys
 import contextlib
 import json
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import cv2
 import torch
 
-from fastdet.data.found_mask import Mask
-from fastdet.data.images import Pixels
 from fastdet.data.sources import File, Frame
+from fastdet.engine.drawing import draw
 from fastdet.engine.files import fresh_folder
+from fastdet.engine.lettering import legible_names
 from fastdet.engine.predictor import Prediction
 
 Write = Callable[[Frame, Prediction], None]
-
-
-def colour_of(label: int) -> list[float]:
-    return [255 * part for part in colorsys.hsv_to_rgb(label * 0.618 % 1, 0.6, 1)]  # neighbours get distant hues
-
-
-def draw(
-    pixels: Pixels, boxes: torch.Tensor, labels: Iterable[int], texts: Iterable[str], masks: Sequence[Mask] = ()
-) -> Pixels:
-    picture, font = pixels.copy(), cv2.FONT_HERSHEY_SIMPLEX
-    for index in reversed(range(len(masks))):  # each in its own colour, so that neighbours of one class stay apart
-        covered, left, top = masks[index].crop()
-        region = picture[top : top + covered.shape[0], left : left + covered.shape[1]]
-        region[covered] = (region[covered] + colour_of(index)) / 2
-    line = min(max(round(max(picture.shape[:2]) / 500), 1), 4)
-    found, scale = zip(boxes.round().int().tolist(), map(colour_of, labels), texts, strict=True), 0.25 + 0.15 * line
-    for (left, top, right, bottom), colour, text in reversed(list(found)):  # the first on top
-        (width, height), below = cv2.getTextSize(text, font, scale, 1)
-        x, y = max(min(left, picture.shape[1] - width), 0), max(top, height + below)
-        cv2.rectangle(picture, (left, top), (right, bottom), colour, line)
-        if masks and width > 2 * (right - left):
-            continue  # it would hide the neighbours' masks
-        cv2.rectangle(picture, (x, y - height - below), (x + width, y), colour, cv2.FILLED)
-        cv2.putText(picture, text, (x, y - below), font, scale, (0, 0, 0), 1, cv2.LINE_AA)
-    return picture
 
 
 def _new_file(folder: Path, name: str) -> Path:
@@ -49,17 +23,17 @@ def _new_file(folder: Path, name: str) -> Path:
 
 
 @contextlib.contextmanager
-def pictures(folder: Path, _: Sequence[str]) -> Iterator[Write]:
+def pictures(folder: Path, class_names: Sequence[str]) -> Iterator[Write]:
     fresh_folder(folder)
+    names = legible_names(class_names, folder)
     video, playing = cv2.VideoWriter(), list[File]()
 
     def write(frame: Frame, prediction: Prediction) -> None:
         if frame.pixels is None:
             return
-        texts = (
-            f"{name} {score:.2f}" for name, score in zip(prediction.names, prediction.scores.tolist(), strict=True)
-        )
-        picture = draw(frame.pixels, prediction.boxes, prediction.labels.tolist(), texts, prediction.masks or ())
+        labels = prediction.labels.tolist()
+        texts = (f"{names[label]} {score:.2f}" for label, score in zip(labels, prediction.scores.tolist(), strict=True))
+        picture = draw(frame.pixels, prediction.boxes, labels, texts, prediction.masks or ())
         if frame.number is None:
             suffix = ".jpg" if max(picture.shape) <= 65500 else ".png"  # JPEG's limit
             _new_file(folder, frame.file.name + suffix).write_bytes(cv2.imencode(suffix, picture)[1].tobytes())
