@@ -11,9 +11,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from fastdet.contract.pixels import PERCENTILES, PixelRange
 from fastdet.data.augmentation import Augmentation, Outlines, Source, render
-from fastdet.data.dataset import Dataset, read_as_labelled
-from fastdet.data.images import Pixels, scale_to_fit, scaled
+from fastdet.data.dataset import Dataset
+from fastdet.data.depth import to_8_bits
+from fastdet.data.images import Pixels, read_as_labelled, scale_to_fit, scaled
 from fastdet.data.mask_painting import paint_masks
 from fastdet.data.masks import as_json
 from fastdet.data.sources import prefetched
@@ -54,10 +56,18 @@ class Sources:
     """
 
     def __init__(
-        self, dataset: Dataset, size: tuple[int, int], *, cache: bool, masks: bool = False, stuff: bool = False
+        self,
+        dataset: Dataset,
+        size: tuple[int, int],
+        *,
+        cache: bool,
+        masks: bool = False,
+        stuff: bool = False,
+        pixel_range: PixelRange = PERCENTILES,
     ) -> None:
         paths, objects = dataset.image_paths(), dataset.objects
         self.size, self.count, self.classes = size, len(paths), len(dataset.class_names)
+        self.pixel_range = pixel_range
         self.paths = _Texts(map(os.fsencode, paths))
         kept = np.flatnonzero(~objects.is_crowd)
         kept = kept[np.argsort(objects.image[kept], kind="stable")]
@@ -89,7 +99,7 @@ class Sources:
     def _read(self, index: int) -> tuple[Pixels, NDArray[np.float64]]:
         """Also give the width and height that its boxes go by."""
         declared = self.declared.numpy()[index]
-        pixels = read_as_labelled(Path(os.fsdecode(self.paths[index])), declared)
+        pixels = to_8_bits(read_as_labelled(Path(os.fsdecode(self.paths[index])), declared), self.pixel_range)
         frame = declared if declared.all() else np.array(pixels.shape[1::-1], np.float64)
         scale = scale_to_fit(pixels, self.size)
         return scaled(pixels, scale) if scale < 1 else pixels, frame

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from fastdet.data.images import Pixels, read_image, upright_size
+from fastdet.data.images import Pixels, read_as_labelled, upright_size
 from fastdet.data.layout import STUFF_FOLDER
 from fastdet.data.masks import Rle, as_json, as_rle, check_mask, detached, unpacked
 from fastdet.data.problems import Problem
@@ -198,10 +198,3 @@ def _first_files(folders: list[str], names: Iterable[str]) -> list[str | None]:
         places = [name] if os.path.isabs(name) else [start + name for start in starts]
         found.append(next(filter(os.path.isfile, places), None))
     return found
-
-
-def read_as_labelled(path: Path, declared: NDArray[np.float64]) -> Pixels:
-    """Turn an image as its labels saw it: a tool that ignores the EXIF orientation declares the stored size."""
-    pixels = read_image(path)
-    is_turned = (declared[0] - declared[1]) * (pixels.shape[1] - pixels.shape[0]) < 0
-    return read_image(path, upright=False) if is_turned else pixels

@@ -1,38 +1,87 @@
-"""Images as the detectors take them: [H, W, 3] uint8, BGR."""
+"""Reading and scaling images. `depth.to_8_bits` makes them what the detectors take: [H, W, 3] uint8, BGR."""
 
+import io
 from pathlib import Path
 from typing import Any
 
 import cv2
 import numpy as np
 from numpy.typing import NDArray
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, ImageOps
+
+from fastdet.data import tiff
 
 Pixels = NDArray[Any]
 
+_ALWAYS_8_BITS = {".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".webp", ".avif"}
+_PNG_SIGNATURE, _PNG_DEPTH_OFFSET = b"\x89PNG", 24
+
 
 def read_image(path: Path, *, upright: bool = True) -> Pixels:
-    """Grey is repeated, alpha dropped, and more bits cut to 8. `upright` applies the EXIF orientation."""
-    data = np.fromfile(path, np.uint8)  # imread would pass off a truncated JPEG as whole
-    if not data.size:
+    """Give BGR without alpha, at the file's own depth. Grey is repeated if it has 8 bits, and otherwise [H, W].
+
+    `upright` applies the file's orientation.
+    """
+    data = path.read_bytes()  # imread would pass off a truncated JPEG as whole
+    if not data:
         raise ValueError(f"{path} is empty")
     try:
-        pixels = cv2.imdecode(
-            data, cv2.IMREAD_ANYCOLOR | cv2.IMREAD_ANYDEPTH | (0 if upright else cv2.IMREAD_IGNORE_ORIENTATION)
-        )
-    except cv2.error as error:
-        raise ValueError(f"{path} cannot be decoded: {error.err}") from error
+        if data[4:12] in (b"ftypavif", b"ftypavis"):
+            pixels = _decode_avif(data, upright)
+        elif data.startswith(tiff.SIGNATURES):
+            pixels = _decode_tiff(data, upright)
+        else:
+            orientation = 0 if upright else cv2.IMREAD_IGNORE_ORIENTATION
+            pixels = _decode(data, cv2.IMREAD_ANYCOLOR | cv2.IMREAD_ANYDEPTH | orientation)
+    except (cv2.error, ValueError, Image.DecompressionBombError) as error:
+        raise ValueError(f"{path} cannot be decoded: {getattr(error, 'err', error)}") from error
     if pixels is None:
         raise ValueError(f"{path} is truncated, damaged, or not an image that OpenCV reads")
-    pixels = pixels if pixels.dtype == np.uint8 else _to_8_bits(pixels)
-    return cv2.cvtColor(pixels, cv2.COLOR_GRAY2BGR) if pixels.ndim == 2 else pixels
+    return cv2.cvtColor(pixels, cv2.COLOR_GRAY2BGR) if pixels.ndim == 2 and pixels.dtype == np.uint8 else pixels
 
 
-def _to_8_bits(pixels: Pixels) -> Pixels:
-    """Cameras put 10, 12 or 14 bits into 16 without saying so, and the top 8 of those would be black."""
-    highest = float((pixels := np.nan_to_num(pixels, posinf=0).clip(0)).max())
-    ranges = [1] * (pixels.dtype.kind == "f") + [2**bits - 1 for bits in (8, 10, 12, 14, 16)]
-    return cv2.convertScaleAbs(pixels, alpha=255 / next((top for top in ranges if highest <= top), highest))
+def _decode(data: bytes | bytearray, flags: int) -> Pixels | None:
+    return cv2.imdecode(np.frombuffer(data, np.uint8), flags)
+
+
+def _decode_avif(data: bytes, upright: bool) -> Pixels | None:
+    """By Pillow, since OpenCV ignores an AVIF's rotation."""
+    try:
+        with Image.open(io.BytesIO(data)) as image:
+            turned = ImageOps.exif_transpose(image) if upright else image
+            return cv2.cvtColor(np.asarray(turned.convert("RGB")), cv2.COLOR_RGB2BGR)
+    except (OSError, SyntaxError, RuntimeError):
+        return None
+
+
+def _decode_tiff(data: bytes | bytearray, upright: bool) -> Pixels | None:
+    tiff.check_bands(tags := tiff.read_tags(io.BytesIO(data)))
+    if tiff.marks_alpha(tags):
+        tiff.unmark_alpha(data := bytearray(data))
+    if (pixels := _decode(data, cv2.IMREAD_UNCHANGED)) is None:  # no other flag takes four float bands
+        return None
+    if not upright:  # OpenCV turns a TIFF whatever the flags say
+        pixels = tiff.as_stored(pixels, tags)
+    return np.ascontiguousarray(pixels if pixels.ndim == 2 else pixels[..., :3])
+
+
+def read_as_labelled(path: Path, declared: NDArray[np.float64]) -> Pixels:
+    """Turn an image as its labels saw it: a tool that ignores the EXIF orientation declares the stored size."""
+    pixels = read_image(path)
+    is_turned = (declared[0] - declared[1]) * (pixels.shape[1] - pixels.shape[0]) < 0
+    return read_image(path, upright=False) if is_turned else pixels
+
+
+def may_be_deep(path: Path) -> bool:
+    """Tell from the name or the header alone whether an image may have more than 8 bits."""
+    if path.suffix.lower() in _ALWAYS_8_BITS:
+        return False
+    with path.open("rb") as file:
+        header = file.read(_PNG_DEPTH_OFFSET + 1)
+        if header.startswith(tiff.SIGNATURES):
+            file.seek(0)
+            return not tiff.has_8_bits(tiff.read_tags(file))
+    return not header.startswith(_PNG_SIGNATURE) or header[-1] > 8
 
 
 def upright_size(path: Path) -> tuple[int, int]:

@@ -3,7 +3,9 @@
 import functools
 import glob
 import itertools
+import logging
 import os
+import unicodedata
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -13,7 +15,8 @@ from typing import NamedTuple, TypeVar
 import cv2
 
 from fastdet.data.images import Pixels, read_image
-from fastdet.data.layout import is_output
+from fastdet.data.layout import OUTPUT_MARK, RUN_MARK
+from fastdet.data.videos import decode_frames, open_video
 
 # HEIC is listed so that a phone's photos are named as unreadable, not passed over.
 IMAGE_SUFFIXES = {
@@ -64,7 +67,7 @@ class File(NamedTuple):
 
 class Frame(NamedTuple):
     file: File
-    pixels: Pixels | None  # None if it is unreadable
+    pixels: Pixels | None  # as `read_image` gives them; None if it is unreadable
     error: str | None = None
     number: int | None = None  # in a video, from 0
     fps: float = 0
@@ -72,54 +75,79 @@ class Frame(NamedTuple):
 
 def list_files(sources: Sources) -> list[File]:
     """A folder gives its images and videos, with those of its subfolders, but no hidden ones or earlier outputs."""
-    listed = [sources] if isinstance(sources, str | Path) else sources
-    paths = list(
-        {os.path.abspath(path): path for source in listed for path in _expand(Path(source).expanduser())}.items()
-    )
+    listed, passed_over = [sources] if isinstance(sources, str | Path) else sources, list[Path]()
+    paths = {
+        os.path.abspath(path): path for source in listed for path in _expand(Path(source).expanduser(), passed_over)
+    }
     if not paths:
         raise ValueError("no source is given")
-    root = os.path.commonpath([os.path.dirname(absolute) for absolute, _ in paths])
-    relative = [Path(absolute).relative_to(root) for absolute, _ in paths]
-    stems = Counter(str(name.with_suffix("")).casefold() for name in relative)
-    files, used = [], Counter[str]()
-    for (_, path), full in zip(paths, relative, strict=True):
-        name = str(full if stems[str(full.with_suffix("")).casefold()] > 1 else full.with_suffix(""))
-        used[name.casefold()] += 1
-        files.append(File(path, name if used[name.casefold()] == 1 else f"{name}~{used[name.casefold()]}"))
-    return files
+    if passed_over:
+        logging.getLogger("fastdet").warning("%s", _passed_over_text(passed_over))
+    root = os.path.commonpath(list(map(os.path.dirname, paths)))
+    return list(map(File, paths.values(), _output_names([Path(absolute).relative_to(root) for absolute in paths])))
 
 
-def _expand(source: Path) -> list[Path]:
+def _output_names(paths: list[Path]) -> Iterator[str]:
+    """Give names that differ on every file system. A suffix is kept only where it is needed."""
+    stems = Counter(_name_key(path.with_suffix("")) for path in paths)
+    folders = {_name_key(folder) for parent in {path.parent for path in paths} for folder in (parent, *parent.parents)}
+    taken = set[str]()
+    for path in paths:
+        stem = path.with_suffix("")
+        # A video's labels fill a folder of its name, and its extracted frames often lie in just such a folder.
+        meets_folder = path.suffix.lower() in VIDEO_SUFFIXES and _name_key(stem) in folders
+        wanted = str(path if stems[_name_key(stem)] > 1 or meets_folder else stem)
+        names = itertools.chain([wanted], (f"{wanted}~{number}" for number in itertools.count(2)))
+        taken.add(_name_key(name := next(name for name in names if _name_key(name) not in taken)))
+        yield name
+
+
+def _name_key(name: str | Path) -> str:
+    return unicodedata.normalize("NFC", str(name)).casefold()
+
+
+def _expand(source: Path, passed_over: list[Path]) -> list[Path]:
     if source.is_file():
         return [source]
     matches = [source] if source.is_dir() else map(Path, sorted(glob.glob(str(source), recursive=True)))
     seen: set[Path] = set()
-    paths = (path for match in matches for path in (_walk(match, seen) if match.is_dir() else [match]))
-    if found := [path for path in paths if path.suffix.lower() in IMAGE_SUFFIXES | VIDEO_SUFFIXES]:
+    paths = (path for match in matches for path in (_walk(match, seen, passed_over) if match.is_dir() else [match]))
+    if found := list(filter(_is_media, paths)):
         return found
-    raise FileNotFoundError(
-        f"{source} holds no images or videos" if source.is_dir() else f"no image or video matches {source}"
-    )
+    problem = f"{source} holds no images or videos" if source.is_dir() else f"no image or video matches {source}"
+    raise FileNotFoundError(f"{problem}; {_passed_over_text(passed_over)}" if passed_over else problem)
 
 
-def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
+def _walk(folder: Path, seen: set[Path], passed_over: list[Path]) -> Iterator[Path]:
     if (real := folder.resolve()) in seen:  # through a link
         return
     seen.add(real)
-    for path in sorted(path for path in folder.iterdir() if not path.name.startswith(".")):
-        if not path.is_dir():
+    for path in sorted(folder.iterdir()):
+        is_hidden = path.name.startswith(".")
+        if path.is_dir():
+            if is_hidden or (path / OUTPUT_MARK).exists() or (path / RUN_MARK).exists():
+                passed_over.append(path)
+            else:
+                yield from _walk(path, seen, passed_over)
+        elif not is_hidden:
             yield path
-        elif not is_output(path):
-            yield from _walk(path, seen)
+        elif _is_media(path) and not path.name.startswith("._"):  # macOS's side files hold no picture
+            passed_over.append(path)
+
+
+def _is_media(path: Path) -> bool:
+    return path.suffix.lower() in IMAGE_SUFFIXES or path.suffix.lower() in VIDEO_SUFFIXES
+
+
+def _passed_over_text(paths: list[Path]) -> str:
+    names = list(dict.fromkeys(map(str, paths)))
+    listed = ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+    return f"passed over what is hidden or was written by fastdet: {listed}; to read one, give it as a source"
 
 
 def frame_count(file: File) -> int:
     """For a progress bar: a video's header may be wrong."""
-    return (
-        max(int(cv2.VideoCapture(str(file.path.absolute()), cv2.CAP_FFMPEG).get(cv2.CAP_PROP_FRAME_COUNT)), 1)
-        if file.is_video
-        else 1
-    )
+    return max(int(open_video(file.path).get(cv2.CAP_PROP_FRAME_COUNT)), 1) if file.is_video else 1
 
 
 def frame_readers(files: Iterable[File]) -> Iterator[Callable[[], Frame]]:
@@ -139,17 +167,13 @@ def _image_frame(file: File) -> Frame:
 
 
 def _video_frames(file: File) -> Iterator[Frame]:
-    video = cv2.VideoCapture(str(file.path.absolute()), cv2.CAP_FFMPEG)
-    fps, declared = video.get(cv2.CAP_PROP_FPS), video.get(cv2.CAP_PROP_FRAME_COUNT)
-    for number in itertools.count():
-        is_read, pixels = video.read()
-        if not is_read:
-            break
-        yield Frame(file, pixels, None, number, fps)
-    if number == 0:
-        yield Frame(file, None, f"{file.path} is damaged, or not a video that OpenCV reads")
-    elif number < 0.9 * declared - 2:  # the header's count may be an estimate
-        yield Frame(file, None, f"{file.path} breaks off after {number} of its {declared:.0f} frames", number)
+    video, number = open_video(file.path), None
+    fps = video.get(cv2.CAP_PROP_FPS)
+    try:
+        for number, pixels in decode_frames(video, file.path):
+            yield Frame(file, pixels, None, number, fps)
+    except (OSError, ValueError) as error:
+        yield Frame(file, None, str(error), None if number is None else number + 1)
 
 
 def prefetched(readers: Iterable[Callable[[], T]], threads: int, ahead: int) -> Iterator[T]:

@@ -13,7 +13,7 @@ from fastdet.data.batches import Sources
 from fastdet.data.images import Pixels, letterbox
 from fastdet.data.reading import read_for_training, read_split
 from fastdet.engine.drawing import colour_of, draw
-from fastdet.engine.files import check_writable, fresh_folder, replacing
+from fastdet.engine.files import check_writable, fresh_folder, mark_if_new, replacing
 from fastdet.engine.limits import input_size
 from fastdet.engine.progress import tracked
 from fastdet.engine.runners import choose_device
@@ -63,11 +63,13 @@ def assign(
             overwrite=overwrite,
             inputs=list(map(Path, dataset.image_paths())),
         )
+        mark_if_new(folder)
         fresh_folder(folder / "pictures")
     # As a run of fine-tuning would begin.
     adapt(source, detector := build(description.model, class_names=dataset.class_names, **description.options))
     place, sides = choose_device(device), input_size(size, description.preprocessing.size)
-    detector, sources = for_inference(detector, place), Sources(dataset, sides, cache=False)
+    detector = for_inference(detector, place)
+    sources = Sources(dataset, sides, cache=False, pixel_range=description.preprocessing.pixel_range)
     canvas, objects, spare_pictures = np.empty((*sides, 3), np.uint8), [], pictures
     for index in tracked(range(sources.count), sources.count, "Assigning"):
         pixels, rows, _ = sources[index]

@@ -14,7 +14,7 @@ from fastdet.data.coco_results import read_results, results_json
 from fastdet.data.dataset import Dataset, Results
 from fastdet.data.reading import read_for_scoring, read_split
 from fastdet.data.sources import File, Frame
-from fastdet.engine.files import check_writable, replacing
+from fastdet.engine.files import check_writable, mark_if_new, replacing
 from fastdet.engine.lettering import KEY_FILE
 from fastdet.engine.limits import check_max_detections
 from fastdet.engine.predictor import Predictor
@@ -68,6 +68,7 @@ def evaluate(
     )
     evaluation = score(dataset, found, max_detections)
     if paths:
+        mark_if_new(paths[0].parent)
         _save(evaluation, found, dataset, *paths)
     return evaluation
 

@@ -39,6 +39,13 @@ def check_writable(paths: Iterable[Path], *, overwrite: bool, inputs: Iterable[P
         raise FileExistsError(f"{next(iter(existing.values()))} exists; choose another --out, or pass --overwrite")
 
 
+def mark_if_new(folder: Path) -> None:
+    """Make a command's output folder, so marked that it is never read back as data. A user's own stays unmarked."""
+    folder.mkdir(parents=True, exist_ok=True)
+    if not any(folder.iterdir()) and not folder.samefile(Path.cwd()):
+        (folder / OUTPUT_MARK).touch()
+
+
 def fresh_folder(path: Path) -> None:
     """Make it, or empty that of an earlier run, which check_writable has allowed."""
     if (path / OUTPUT_MARK).exists():

@@ -12,6 +12,7 @@ import docstring_parser
 
 from fastdet.engine.option_values import converted, read_options
 from fastdet.engine.predictor import Predictor
+from fastdet.engine.versions import FORMAT_VERSION, VERSION_KEY, checked_version
 
 # The API also takes objects. Here an option is plain data, so that a config can name nothing to import.
 _PLAIN_TYPES: dict[str, Any] = {
@@ -61,6 +62,10 @@ class Options:
     def chosen(self, parsed: argparse.Namespace, parser: argparse.ArgumentParser) -> dict[str, Any]:
         """Give those of the config and of the command line."""
         options = read_options(parsed.config.expanduser(), self._kinds) if parsed.config else {}
+        try:
+            checked_version(options.pop(VERSION_KEY, FORMAT_VERSION))  # which a run's config.yaml states
+        except ValueError as error:
+            raise ValueError(f"cannot use {parsed.config}: {error}") from error
         if unknown := ", ".join(sorted(options.keys() - self._kinds.keys())):
             raise ValueError(f"the config has {unknown:.200}, but the options are {', '.join(self._kinds)}")
         options |= {name: value for name in self._kinds if (value := getattr(parsed, name)) not in (None, [])}

@@ -7,7 +7,7 @@ from typing import Any
 
 from fastdet.contract.common import check_choice
 from fastdet.data.sources import Sources, frame_count, frame_readers, list_files
-from fastdet.engine.files import check_writable
+from fastdet.engine.files import check_writable, mark_if_new
 from fastdet.engine.predictor import Prediction, Predictor
 from fastdet.engine.progress import tracked
 from fastdet.engine.weights import Weights
@@ -52,6 +52,8 @@ def predictions(
     predictor = Predictor(weights, score=score, **options)
     if score is None:
         predictor.options["score_threshold"] = max(predictor.options["score_threshold"], 0.25)
+    if outputs:
+        mark_if_new(folder)
     with contextlib.ExitStack() as stack:
         writers = [
             stack.enter_context(writer(folder / names[0], predictor.description.class_names))

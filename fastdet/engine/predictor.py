@@ -1,7 +1,9 @@
 """From frames of any size to detections in their own pixels."""
 
+import functools
 import itertools
 import logging
+import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fastdet.data.depth import is_flattened, own_range, to_8_bits
 from fastdet.data.found_mask import Mask
 from fastdet.data.images import Pixels, letterbox
 from fastdet.data.sources import File, Frame, Sources, frame_readers, list_files, prefetched
@@ -124,17 +127,30 @@ class Predictor:
             min(300, self.most_detections) if max_detections is None else max_detections,
         ) | {"classes": None if classes is None else _labels(classes, description.class_names)}
         check_built_in(self._runner, self.options)
+        self._range_warning = threading.Lock()  # taken for good by the reader that warns
 
     def __call__(self, image: Pixels) -> Prediction:
-        """Detect in one [H, W, 3] uint8 array, in BGR order as OpenCV gives it."""
-        if not isinstance(image, np.ndarray) or image.dtype != np.uint8 or image.shape[2:] != (3,) or not image.size:
+        """Detect in one [H, W, 3] uint8 array, in BGR order as OpenCV gives it.
+
+        Weights that store a pixel range also take 16-bit and float arrays, which may be [H, W].
+        """
+        if not self._takes(image):
             found = (
                 f"{image.dtype} of shape {list(image.shape)}"
                 if isinstance(image, np.ndarray)
                 else f"a {type(image).__name__}"
             )
             raise ValueError(f"image is {found} but must be a uint8 array of [H, W, 3], BGR; for files, call stream")
-        return next(self._detect_frames([Frame(File(Path(), ""), image)], clip=True))[1]
+        frame = self._read(functools.partial(Frame, File(Path(), ""), image))
+        return next(self._detect_frames([frame], clip=True))[1]
+
+    def _takes(self, image: object) -> bool:
+        if not isinstance(image, np.ndarray) or not image.size:
+            return False
+        if image.dtype == np.uint8:
+            return bool(image.shape[2:] == (3,))
+        has_range = isinstance(self.description.preprocessing.pixel_range, tuple)
+        return has_range and image.dtype.kind in "uif" and (image.ndim == 2 or image.shape[2:] == (3,))
 
     def stream(self, source: Sources) -> Iterator[Prediction]:
         """Detect in images, folders, globs and videos, as the results are asked for."""
@@ -144,8 +160,26 @@ class Predictor:
         self, readers: Iterable[Callable[[], Frame]], *, clip: bool = True
     ) -> Iterator[tuple[Frame, Prediction]]:
         """Give each frame with its detections, which `clip` cuts to the image."""
+        readers = (functools.partial(self._read, reader) for reader in readers)
         frames = prefetched(readers, min(torch.get_num_threads(), 8), 1 if self.tile else self.batch)
         return self._detect_frames(frames, clip=clip)
+
+    def _read(self, reader: Callable[[], Frame]) -> Frame:
+        """Give the frame in 8 bits."""
+        frame, pixel_range = reader(), self.description.preprocessing.pixel_range
+        if frame.pixels is None or frame.pixels.dtype == np.uint8:
+            return frame
+        if isinstance(pixel_range, tuple) and not self._range_warning.locked():
+            own = own_range(frame.pixels)
+            if is_flattened(own, pixel_range) and self._range_warning.acquire(blocking=False):
+                logging.getLogger("fastdet").warning(
+                    "%s has values from %g to %g, but the weights were trained on %g to %g, so it is almost without "
+                    "contrast, as later images may be; for another camera or unit, convert them or fine-tune",
+                    frame.file.path if frame.file.path.name else "the image",
+                    *own,
+                    *pixel_range,
+                )
+        return frame._replace(pixels=to_8_bits(frame.pixels, pixel_range))
 
     def _detect_frames(self, frames: Iterable[Frame], *, clip: bool) -> Iterator[tuple[Frame, Prediction]]:
         parts = []

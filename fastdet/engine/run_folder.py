@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import cv2
+import msgspec
 import numpy as np
 import safetensors.torch
 import yaml
@@ -22,10 +23,9 @@ from fastdet.engine.files import DRAFT_PREFIX, replacing
 from fastdet.engine.lettering import legible_names
 from fastdet.engine.option_values import read_options
 from fastdet.engine.recipe import Recipe
+from fastdet.engine.versions import stamped, upgraded
 from fastdet.engine.weights import METADATA_KEY, description_json, read_safetensors, save
 from fastdet.models import Description, Detector
-
-STATE_VERSION = 1
 
 History = list[dict[str, float | None]]  # a row an epoch
 
@@ -35,6 +35,13 @@ class State(NamedTuple):
     history: History
     data_digest: str
     description: Description
+
+
+class _Notes(msgspec.Struct):
+    """What a state file holds besides its tensors and description."""
+
+    history: list[dict[str, int | float | None]]  # the epoch stays whole
+    data_digest: str
 
 
 def best_epoch(history: History) -> int | None:
@@ -62,6 +69,10 @@ class RunFolder:
         options = read_options(self.config, typing.get_type_hints(Recipe))
         if not isinstance(options.get("data"), str):
             raise ValueError(f"{self.config} is damaged: it names no data")
+        try:
+            options = upgraded("config", options)
+        except ValueError as error:
+            raise ValueError(f"cannot resume from {self.config}: {error}") from error
         return {name: list(value) if isinstance(value, tuple) else value for name, value in options.items()}
 
     def begin(self, config: dict[str, Any]) -> None:
@@ -70,7 +81,9 @@ class RunFolder:
         for draft in self.path.glob(f"{DRAFT_PREFIX}*"):  # of a run that was killed
             shutil.rmtree(draft)
         with replacing(self.config) as draft:
-            draft.write_text(yaml.safe_dump(json.loads(json.dumps(config)), sort_keys=False, default_flow_style=None))
+            draft.write_text(
+                yaml.safe_dump(json.loads(json.dumps(stamped(config))), sort_keys=False, default_flow_style=None)
+            )
 
     def read_state(self) -> State | None:
         if not self.state.exists():
@@ -81,15 +94,13 @@ class RunFolder:
             return None
         try:
             tensors, description, metadata = read_safetensors(self.state)
-            notes = json.loads(metadata["fastdet.state"])
-        except (ValueError, KeyError) as error:
+            notes = msgspec.convert(upgraded("state", json.loads(metadata["fastdet.state"])), _Notes)
+        except (ValueError, KeyError, TypeError, msgspec.ValidationError) as error:
             raise ValueError(f"cannot resume from {self.state}: {error}") from error
-        if notes["format_version"] != STATE_VERSION:
-            raise ValueError(f"{self.state} has format version {notes['format_version']}; upgrade fastdet")
-        return State(tensors, notes["history"], notes["data_digest"], description)
+        return State(tensors, notes.history, notes.data_digest, description)
 
     def write_state(self, state: State) -> None:
-        notes = {"format_version": STATE_VERSION, "history": state.history, "data_digest": state.data_digest}
+        notes = stamped(msgspec.structs.asdict(_Notes(state.history, state.data_digest)))
         metadata = {METADATA_KEY: description_json(state.description), "fastdet.state": json.dumps(notes)}
         with replacing(self.state) as draft:
             draft.write_bytes(safetensors.torch.save(state.tensors, metadata))

@@ -17,6 +17,7 @@ import torch
 from fastdet.data.batches import Sources
 from fastdet.data.dataset import Dataset
 from fastdet.data.masks import as_json
+from fastdet.data.pixel_range import choose_pixel_range
 from fastdet.data.problems import refuse_errors
 from fastdet.data.reading import read_for_training
 from fastdet.engine import ranks, sizing
@@ -26,7 +27,7 @@ from fastdet.engine.recipe import Recipe, choose_recipe
 from fastdet.engine.run_folder import History, RunFolder, State, best_epoch
 from fastdet.engine.runners import choose_device
 from fastdet.engine.weights import adjusted, load
-from fastdet.models import Detector, Preprocessing, official
+from fastdet.models import Detector, official
 from fastdet.models.catalogue import adapt, build, entry_of
 
 AUTOMATIC_CACHE_BYTES = 2**30
@@ -112,8 +113,6 @@ def train(
 def _resumed(folder: RunFolder, given: dict[str, Any]) -> dict[str, Any]:
     """The data may have moved, and a smaller GPU may need more parts. Until an epoch is saved, anything may change."""
     stored = folder.read_config()
-    if "squared_weight" not in stored:  # an earlier release's run, in which SSD's zoom was fixed
-        stored |= {"squared_weight": 0.0} | ({"scale": [0.25, 3.3]} if stored.get("ssd") else {})
     for name, value in json.loads(json.dumps(given)).items():
         if name not in ("data", "accumulate") and folder.state.exists() and stored.get(name) != value:
             raise ValueError(
@@ -165,12 +164,15 @@ def _prepare(given: dict[str, Any], folder: RunFolder, execution: _Execution, ra
     )
 
     detector = _detector(model, given.get("backbone"), start, state, training, recipe)
+    if not state:
+        _set_pixel_range(detector, training, rank)
     learner = Learner(detector, recipe, rank.device, compile=execution.compile)
     if (cache := execution.cache) is None:
         cache = counts[0] * recipe.sides[0] * recipe.sides[1] * 3 <= AUTOMATIC_CACHE_BYTES
     if (has_stuff := learner.detector.description.options.get("semantic") == "stuff") and not training.stuff_maps:
         raise FileNotFoundError(f"the run in {folder.path} began with stuff maps, and {given['data']} has none")
-    sources = Sources(training, recipe.sides, cache=cache, masks=has_masks, stuff=has_stuff)
+    pixel_range = detector.description.preprocessing.pixel_range
+    sources = Sources(training, recipe.sides, cache=cache, masks=has_masks, stuff=has_stuff, pixel_range=pixel_range)
     # A resumed run has both of these.
     if not given.keys() & {"batch", "accumulate"} and (free := sizing.free_memory(rank.device)) is not None:
         accumulate = sizing.fitting_accumulate(learner, sources, rank, free)
@@ -213,13 +215,20 @@ def _detector(
         detector = build(model, class_names=training.class_names, **options)
     if start:
         adapt(start, detector)
-    fill = (start or detector).description.preprocessing.fill
+    preprocessing = dataclasses.replace((start or detector).description.preprocessing, size=recipe.sides)
     detector.description = (
-        state.description
-        if state
-        else dataclasses.replace(detector.description, preprocessing=Preprocessing(recipe.sides, fill))
+        state.description if state else dataclasses.replace(detector.description, preprocessing=preprocessing)
     )
     return detector
+
+
+def _set_pixel_range(detector: Detector, training: Dataset, rank: ranks.Rank) -> None:
+    """Every rank draws the same sample, and so chooses alike."""
+    pixel_range, note = choose_pixel_range(training, detector.description.preprocessing.pixel_range)
+    if note and rank.number == 0:
+        logging.getLogger("fastdet").warning("%s", note)
+    preprocessing = dataclasses.replace(detector.description.preprocessing, pixel_range=pixel_range)
+    detector.description = dataclasses.replace(detector.description, preprocessing=preprocessing)
 
 
 def _check_masks(model: str, training: Dataset, data: str) -> None:

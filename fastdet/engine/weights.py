@@ -5,16 +5,18 @@ import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+import msgspec
 import safetensors.torch
 import torch
 from torch import Tensor
 
+from fastdet.contract.common import check_fraction
 from fastdet.engine.files import replacing
 from fastdet.engine.foreign import official_release, read_pickled
+from fastdet.engine.versions import stamped, upgraded
 from fastdet.models import Description, Detector, Preprocessing, build
 from fastdet.models.detector import check_fit, filled
 
-FORMAT_VERSION = 1
 METADATA_KEY = "fastdet"
 
 Weights = str | Path | Detector
@@ -70,27 +72,26 @@ def adjusted(description: Description, model: str | None, names: Sequence[str] |
 
 
 def description_json(description: Description) -> str:
-    return json.dumps({"format_version": FORMAT_VERSION, **dataclasses.asdict(description)})
+    return json.dumps(stamped(dataclasses.asdict(description)))
 
 
 def parse_description(metadata: Mapping[str, str] | None) -> Description:
     if not metadata or METADATA_KEY not in metadata:
         raise ValueError("it was not written by fastdet, so it does not say which model it holds")
     try:
-        fields = json.loads(metadata[METADATA_KEY])
-        if (version := fields["format_version"]) != FORMAT_VERSION:
-            raise ValueError(
-                f"its format version is {version}, and this fastdet reads {FORMAT_VERSION}; upgrade fastdet"
-            )
-        (height, width), fill = map(int, fields["preprocessing"]["size"]), int(fields["preprocessing"]["fill"])
-        names, thresholds = (
-            tuple(map(str, fields["class_names"])),
-            (float(fields["score_threshold"]), float(fields["iou_threshold"])),
-        )
-        options = {name: value for name, value in fields["options"].items() if name != "pretrained"}
-        return Description(str(fields["model"]), options, names, Preprocessing((height, width), fill), *thresholds)
-    except (KeyError, TypeError, AttributeError) as error:
-        raise ValueError(f"its description is damaged: {error!r}") from error
+        fields = upgraded("description", json.loads(metadata[METADATA_KEY]))
+        description = msgspec.convert(fields, Description, strict=False)
+        # A default is for new models. In place of a stored value, it would change the predictions.
+        if missing := {field.name for field in dataclasses.fields(Preprocessing)} - fields["preprocessing"].keys():
+            raise KeyError(min(missing))
+    except KeyError as error:
+        raise ValueError(f"its description is damaged: it lacks {error}") from error
+    except (TypeError, AttributeError, RecursionError, json.JSONDecodeError, msgspec.ValidationError) as error:
+        raise ValueError(f"its description is damaged: {error}") from error
+    for name in "score_threshold", "iou_threshold":
+        check_fraction(f"its {name}", getattr(description, name))
+    description.options.pop("pretrained", None)  # a file brings its own weights
+    return description
 
 
 def read_safetensors(path: Path) -> tuple[dict[str, Tensor], Description, dict[str, str]]:

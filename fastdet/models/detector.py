@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import math
 import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ from torch.nn.functional import pad
 
 from fastdet.contract.assignment import PerImage
 from fastdet.contract.common import shape_text
+from fastdet.contract.pixels import PERCENTILES, PixelRange
 from fastdet.contract.postprocess import Detections
 
 STRIDE = 32  # the coarsest that any backbone reaches
@@ -18,10 +20,19 @@ STRIDE = 32  # the coarsest that any backbone reaches
 
 @dataclasses.dataclass(frozen=True)
 class Preprocessing:
-    """An image is scaled to fit `size`, and laid in the top left corner of a canvas of `fill`."""
+    """An image is cut to 8 bits, scaled to fit `size`, and laid in the top left corner of a canvas of `fill`."""
 
     size: tuple[int, int]  # height, width
     fill: int = 114
+    pixel_range: PixelRange = PERCENTILES
+
+    def __post_init__(self) -> None:
+        if min(self.size) < 1:
+            raise ValueError(f"size is {self.size} but must be a positive height and width")
+        if not 0 <= self.fill <= 255:
+            raise ValueError(f"fill is {self.fill} but must be from 0 to 255")
+        if not isinstance(self.pixel_range, str) and not 0 < self.pixel_range[1] - self.pixel_range[0] < math.inf:
+            raise ValueError(f"pixel_range is {self.pixel_range} but must be two finite values, the lower first")
 
 
 @dataclasses.dataclass(frozen=True)

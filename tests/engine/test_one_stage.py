@@ -52,7 +52,10 @@ def test_a_yolov1_run_of_an_earlier_release_keeps_its_recipe(tmp_path, data, mon
     assert (config["scale"], config["squared_weight"]) == ([0.5, 1.5], 5)
     path.write_text(
         yaml.safe_dump(
-            {name: config[name] for name in config.keys() - {"squared_weight", "schedule", "clip", "backbone"}}
+            {
+                name: config[name]
+                for name in config.keys() - {"format_version", "squared_weight", "schedule", "clip", "backbone"}
+            }
         )
     )
     engine.train(out=tmp_path, resume=True, device="cpu")

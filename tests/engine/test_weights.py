@@ -23,14 +23,21 @@ VERSION_1 = {
 }
 
 
-def test_a_file_of_version_1_opens_whole_and_is_saved_alike(tmp_path):
+def version_2(pixel_range="bit_depth", **changes):
+    return VERSION_1 | {
+        "format_version": 2,
+        "preprocessing": VERSION_1["preprocessing"] | {"pixel_range": pixel_range} | changes,
+    }
+
+
+def test_a_file_of_version_1_opens_whole_and_is_saved_as_version_2(tmp_path):
     tensors = models.build("yolov1-r18", 2, depthwise=True).state_dict()
     safetensors.torch.save_file(tensors, tmp_path / "a.safetensors", {"fastdet": json.dumps(VERSION_1)})
     detector = engine.load(tmp_path / "a.safetensors")
     assert_identical(detector.state_dict(), tensors)
     engine.save(detector.to(memory_format=torch.channels_last), tmp_path / "b.safetensors")
     with safetensors.safe_open(tmp_path / "b.safetensors", "pt") as file:
-        assert json.loads(file.metadata()["fastdet"]) == VERSION_1
+        assert json.loads(file.metadata()["fastdet"]) == version_2()
     assert_identical(engine.load(tmp_path / "b.safetensors").state_dict(), tensors)
 
 
@@ -38,7 +45,15 @@ def test_a_file_of_version_1_opens_whole_and_is_saved_alike(tmp_path):
     ("description", "message"),
     [
         (None, "not written by fastdet"),
-        (VERSION_1 | {"format_version": 2}, "format version is 2.*upgrade fastdet"),
+        (VERSION_1 | {"format_version": 3}, "format version is 3.*upgrade fastdet"),
+        (VERSION_1 | {"format_version": None}, "format_version is None"),
+        (VERSION_1 | {"format_version": 2}, "damaged: it lacks 'pixel_range'"),
+        (VERSION_1 | {"score_threshold": 7}, "score_threshold is 7.0 but must be from 0 to 1"),
+        (VERSION_1 | {"class_names": "cat"}, "damaged: .*class_names"),
+        ([1], "description is damaged"),
+        *((version_2(wrong), "damaged: .*pixel_range") for wrong in ([5, 5], [9, 1], [1], [0, 1e999], "auto", None)),
+        (version_2(fill=300), "damaged: fill is 300"),
+        (version_2(size=[0, 32]), "damaged: size is"),
         (VERSION_1 | {"preprocessing": 3}, "description is damaged"),
         (VERSION_1, "tensors do not fit yolov1-r18"),
     ],
