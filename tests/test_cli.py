@@ -41,7 +41,7 @@ def test_a_config_gives_options_and_each_run_has_its_own_folder(real_data, nano_
     assert run("predict", photo, "--config", "a.yaml", "--classes", "bowl", "--max-detections", "2") == 0
     found = {
         path.parent.name: [row["name"] for row in json.loads(path.read_text())[0]["detections"]]
-        for path in Path("runs").glob("*/*")
+        for path in Path("runs").glob("*/*.json")
     }
     assert found == {"predict": ["person"], "predict-2": ["bowl", "bowl"]}
 
