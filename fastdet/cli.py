@@ -96,7 +96,7 @@ def _check(options: dict[str, Any]) -> int:
     from fastdet.engine import check
     from fastdet.engine.tables import print_report
 
-    report = check(options["data"])
+    report = check(options["data"], options.get("format"))
     if options.get("json"):
         print(json.dumps(report.as_json()))
     else:

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import hotcoco.mask
 import numpy as np
 
-from fastdet.data.coco_json import read_json
-from fastdet.data.coco_records import Record, table_of
+from fastdet.data.account import Account
 from fastdet.data.dataset import Dataset, Id, Results
+from fastdet.data.formats.coco_json import read_json
+from fastdet.data.formats.coco_records import Record, table_of
 from fastdet.data.masks import Rle, as_rle
-from fastdet.data.problems import Problem, refuse_errors
 from fastdet.data.result_ids import AS_WRITTEN, ImageReading, Matches, choose_labels, image_readings, match
 
 
@@ -79,12 +79,12 @@ def _read(path: Path, content: list[Any], dataset: Dataset, reading: ImageReadin
         x, y, width, height = map(float, hotcoco.mask.to_bbox(mask) if mask and not box else item["bbox"])
         return [image, category, x, y, width, height, float(item["score"])]
 
-    problems: list[Problem] = []
+    account = Account()
     try:
-        rows, _ = table_of(path, "detection", content, row, 7, problems)
+        rows, _ = table_of(path, "detection", content, row, 7, account)
     except RecursionError as error:  # what could just be parsed may be too deep to quote
         raise ValueError(f"{path} is not a COCO results file: it is nested too deep") from error
-    refuse_errors(problems[:1])
+    account.refuse_errors()
     images, labels = rows[:, :2].T.astype(np.int64)
     results = Results(images, labels, rows[:, 2:6], rows[:, 6], masks if has_masks else None)
     matches = match(dataset, images, results.boxes, results.scores)

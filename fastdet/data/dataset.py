@@ -4,18 +4,17 @@ import dataclasses
 import functools
 import itertools
 import os
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from fastdet.data.account import Account
 from fastdet.data.images import Pixels, read_as_labelled, upright_size
 from fastdet.data.layout import STUFF_FOLDER
 from fastdet.data.masks import Rle, as_json, as_rle, check_mask, detached, unpacked
-from fastdet.data.problems import Problem
 
 Id = int | str  # as the labels have it
 RELATIVE = (1.0, 1.0)  # the declared size of an image whose boxes are in shares of it
@@ -27,6 +26,10 @@ class Objects(NamedTuple):
     boxes: NDArray[np.float64]  # [M, 4] xywh
     area: NDArray[np.float64]  # [M]
     is_crowd: NDArray[np.bool_]  # [M]
+
+    @staticmethod
+    def of_boxes(image: NDArray[np.int64], label: NDArray[np.int64], boxes: NDArray[np.float64]) -> "Objects":
+        return Objects(image, label, boxes, boxes[:, 2] * boxes[:, 3], np.zeros(len(boxes), bool))
 
 
 class Results(NamedTuple):
@@ -52,9 +55,9 @@ class Dataset:
     class_ids: list[Id]
     class_names: list[str]
     image_ids: list[Id]
-    file_names: list[str]
+    file_names: list[str]  # as the labels have them, or else the paths
+    paths: list[str | None]  # None for a missing image
     sizes: NDArray[np.float64]  # [N, 2] width and height as the labels declare them; 0 if they do not
-    image_folders: list[Path]  # where to look, in order
     objects: Objects
     stored_masks: list[Any]  # see `masks`
     origin: Callable[
@@ -77,14 +80,15 @@ class Dataset:
         except ValueError as error:
             raise ValueError(f"{self.source}: {self._mask_problem(index, error)}") from error
 
-    def mask_problems(self) -> Iterator[Problem]:
+    def check_masks(self, account: Account, *, is_error: bool) -> None:
         """Polygons are not drawn, so this takes little more time than parsing them."""
         frames = self.sizes[self.objects.image].tolist()
         for index in np.flatnonzero(self.has_mask).tolist():
             try:
                 check_mask(unpacked(self.stored_masks[index]), frames[index])
             except ValueError as error:
-                yield Problem(self.source, None, self._mask_problem(index, error))
+                report = account.error if is_error else account.warn
+                report(self.source, None, "{}", self._mask_problem(index, error))
 
     def _mask_problem(self, index: int, error: ValueError) -> str:
         box = ", ".join(f"{side:g}" for side in self.objects.boxes[index])
@@ -105,34 +109,20 @@ class Dataset:
             )
         return [] if missing else maps
 
-    @functools.cached_property
-    def found_images(self) -> list[str | None]:
-        """As text, since making a Path takes longer than looking for its file."""
-        folders = [str(folder) for folder in self.image_folders if folder.is_dir()]
-        written = [name.replace("\\", "/") for name in self.file_names]
-        found = _first_files(folders, written)
-        if missing := [index for index, path in enumerate(found) if path is None]:
-            # An export may name another machine's folders. The name alone then finds an image, unless others share it.
-            sharers = Counter(os.path.basename(name.replace("\\", "/")) for name in set(self.file_names))
-            names = {index: name for index in missing if sharers[name := os.path.basename(written[index])] == 1}
-            for index, path in zip(names, _first_files(folders, names.values()), strict=True):
-                found[index] = path
-        return found
-
     def image_paths(self) -> list[str]:
         """Give every image, or say which are missing: a score on the others would mislead."""
-        paths = self.found_images
+        paths = self.paths
         if missing := [name for name, path in zip(self.file_names, paths, strict=True) if path is None]:
             raise FileNotFoundError(
                 f"{len(missing)} of the {len(paths)} images of {self.source} are missing, such as {missing[0]!r}; "
-                f"they belong in one of {', '.join(str(folder.absolute()) for folder in self.image_folders)}"
+                "put them beside the labels, or in a folder next to them"
             )
         return list(filter(None, paths))
 
     def read_image(self, index: int, path: str | Path) -> Pixels:
         return read_as_labelled(Path(path), self.sizes[index])
 
-    def cleaned(self, problems: list[Problem]) -> "Dataset":
+    def cleaned(self, account: Account) -> "Dataset":
         """Clip the boxes to their images, and report and leave out those without area."""
         corner, sides = np.split(self.objects.boxes, 2, axis=1)
         limits = np.where(self.sizes > 0, self.sizes, np.inf)[self.objects.image]
@@ -140,9 +130,8 @@ class Dataset:
         has_area = (high - low).min(1) > 0
         for index in np.flatnonzero(~has_area):
             file, line, name = self.origin(int(index))
-            problems.append(
-                Problem(file, line, f"{name} has no area inside its image, and is left out", is_error=False)
-            )
+            account.warn(file, line, "{} has no area inside its image, so it cannot be learned or found", name)
+            account.leave_out_part("objects", "no area inside the image", file)
         clipped = self.objects._replace(boxes=np.hstack([low, high - low]))
         return dataclasses.replace(self, objects=clipped)._with_objects(has_area)
 
@@ -154,6 +143,7 @@ class Dataset:
             self,
             image_ids=[self.image_ids[image] for image in images],
             file_names=[self.file_names[image] for image in images],
+            paths=[self.paths[image] for image in images],
             sizes=self.sizes[images],
             objects=self.objects._replace(image=owners),
         )._with_objects(owners >= 0)
@@ -190,11 +180,7 @@ def _stuff_folder(images: str) -> str:
     return str(next(filter(Path.is_dir, places), ""))
 
 
-def _first_files(folders: list[str], names: Iterable[str]) -> list[str | None]:
-    """Look for each name in the folders in turn."""
-    starts = ["" if folder == "." else os.path.join(folder, "") for folder in folders]
-    found: list[str | None] = []
-    for name in names:
-        places = [name] if os.path.isabs(name) else [start + name for start in starts]
-        found.append(next(filter(os.path.isfile, places), None))
-    return found
+def ids_of(paths: list[str]) -> list[Id]:
+    """Images go by their names without suffixes, as in Ultralytics' results, or by their places if two share one."""
+    stems: list[Id] = [os.path.splitext(path[path.rfind("/") + 1 :])[0] for path in paths]
+    return stems if len(set(stems)) == len(stems) else list(range(len(paths)))

@@ -1,131 +1,150 @@
-"""A data set in any format, recognised as it comes from the labelling tool."""
+"""A data set in any format: the one that explains most of it is read, and all else is accounted for."""
 
-import logging
+import os
+from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
 
-import numpy as np
-
-from fastdet.data import coco
+from fastdet.contract.common import check_choice
+from fastdet.data.account import Account, counted
 from fastdet.data.dataset import Dataset
-from fastdet.data.layout import UNSPLIT, files_below, split_of, standard_split
+from fastdet.data.formats import coco, cvat, labelme, voc, yolo
+from fastdet.data.formats.claim import Claim, Evidence
+from fastdet.data.formats.yolo_meaning import ROW_KINDS
+from fastdet.data.frames import with_true_sizes
+from fastdet.data.inventory import Inventory
+from fastdet.data.labelled import LabelledData
+from fastdet.data.layout import head_of
 from fastdet.data.memory import collector_paused
-from fastdet.data.problems import Problem, refuse_errors
-from fastdet.data.voc import read_voc
-from fastdet.data.yolo import find_description, is_description, read_yolo
+from fastdet.data.pairing import stem_key
+from fastdet.data.splits import split_word
 
-MOST_HELD_OUT = 5000
+# The title of each, and its survey. YOLO's comes last, since it may walk folders outside DATA.
+FORMATS: dict[str, tuple[str, Callable[[Evidence], Claim | None]]] = {
+    "coco": ("COCO's JSON", coco.survey),
+    "voc": ("Pascal VOC's XML", voc.survey),
+    "labelme": ("LabelMe's JSON", labelme.survey),
+    "cvat": ("CVAT's XML", cvat.survey),
+    "yolo": ("YOLO's text", yolo.survey),
+}
+CLOSE = 0.8  # a format that explains this share of what the best one does is its rival
 
 
 @collector_paused()
-def read_all(data: str | Path, problems: list[Problem], *, to_train: bool = False) -> dict[str, Dataset]:
-    """Give every split, with its usable boxes and crowd regions, and add what is wrong to `problems`.
+def read_data(data: str | Path, format: str | None = None, *, every_image: bool = False) -> LabelledData:
+    """Read every split. What is wrong is in the result's account, unless there is no telling what DATA is.
 
-    `to_train` leaves out a test split, unless there is no other.
+    `every_image` looks at each one's header, in place of a sample's.
     """
     data = Path(data).expanduser()
-    splits = _read_other_than_coco(data, problems)
-    if splits is None:
-        splits = coco.read_all(data, problems, only=("train", "val") if to_train else ())
-    if to_train and len(splits) > 1:
-        splits.pop("test", None)
-    return {name: dataset.cleaned(problems) for name, dataset in splits.items()}
-
-
-def read_split(data: str | Path, split: str | None = None) -> Dataset:
-    """Give one split in pixels: by default the validation split, or the only one. COCO's boxes stay as they are."""
-    return _read_split(Path(data).expanduser(), split)[0]
-
-
-def read_for_scoring(data: str | Path, split: str | None) -> Dataset:
-    """The same, but where there is no validation split, "val" is the one that training holds out."""
-    data, log = Path(data).expanduser(), logging.getLogger("fastdet")
-    try:
-        dataset, name = _read_split(data, split)
-    except (ValueError, FileNotFoundError):
-        if standard_split(split or "val") != "val" or (data.is_file() and split_of(Path(data.name)) == "val"):
-            raise
-        splits = read_all(data, [])
-        if "val" in splits or not (splits.keys() == {"train"} or (split and splits.keys() & {"train", UNSPLIT})):
-            raise
-        dataset = read_for_training(data)[1]
-        log.warning(
-            "the data has no validation split, so the %d images that training holds out are scored",
-            len(dataset.image_ids),
-        )
-        return dataset
-    if name == UNSPLIT and not split:
-        log.warning(
-            "the data has no validation split, so all of it is scored; --split val scores what training holds out"
-        )
-    return dataset
-
-
-@collector_paused()
-def _read_split(data: Path, split: str | None) -> tuple[Dataset, str]:
-    """Also give its name."""
-    problems: list[Problem] = []
-    if (splits := _read_other_than_coco(data, problems)) is None:
-        if split and data.is_file():
-            raise ValueError(f"{data} is one split already; give its folder to choose another")
-        found = coco.read_coco(data, split)
-        return found, split_of(found.source.relative_to(data if data.is_dir() else data.parent))
-    name = standard_split(split) if split else "val" if "val" in splits else UNSPLIT
-    dataset = splits[name].cleaned(problems) if name in splits else None
-    refuse_errors(problems)
-    if dataset is None:
-        raise ValueError(f"{data} has no split {split or 'val'!r}; give --split, one of {', '.join(splits)}")
-    return dataset.in_pixels(), name
-
-
-def read_for_training(data: str | Path) -> tuple[Dataset, Dataset, bool]:
-    """Give the training and validation splits, and whether the second was cut from the first."""
-    data, problems = Path(data).expanduser(), list[Problem]()
-    splits = read_all(data, problems, to_train=True)
-    refuse_errors(problems)
-    others = [name for name in splits if name != "val"] or list(splits)
-    if "train" not in splits and len(others) != 1:
-        raise ValueError(f"{data} has no training split, only {', '.join(splits) or 'no images'}")
-    train = splits.pop("train" if "train" in splits else others[0])
-    if not (~train.objects.is_crowd).any():
-        raise ValueError(f"the training split of {data} has no objects")
-    log = logging.getLogger("fastdet")
-    for name in splits.keys() - {"val"}:
-        log.warning(
-            "%d images of %s are in neither the training nor the validation split, and go unused",
-            len(splits[name].image_ids),
-            data,
-        )
-    if "val" in splits and splits["val"].image_ids:
-        if splits["val"].objects.is_crowd.all():
-            raise ValueError(f"the validation split of {data} has no objects")
-        return train, splits["val"].in_pixels(), False
-    # The seed is fixed, so that runs with other seeds are scored on the same images.
-    order = np.random.default_rng(0).permutation(count := len(train.image_ids))
-    held_out = min(max(count // 5, 1), MOST_HELD_OUT)
-    return train.subset(order[held_out:] if count > 1 else order), train.subset(order[:held_out]).in_pixels(), True
-
-
-def _read_other_than_coco(data: Path, problems: list[Problem]) -> dict[str, Dataset] | None:
     if not data.exists():
         raise FileNotFoundError(f"there is no file or folder {data}")
-    if data.is_file():
-        if data.suffix.lower() == ".xml":
-            return read_voc(
-                data.parent.parent if data.parent.name.lower() == "annotations" else data.parent, [str(data)], problems
-            )
-        if is_description(data):
-            return read_yolo(data.parent, data, problems)
-        if data.suffix.lower() == ".txt":
-            raise ValueError(f"{data} describes no data set; give its folder")
-        return None
-    json_files = [Path(file).name.lower() for file in files_below(data, {".json"}, 2)]
-    if any(name.startswith("instances") or name.endswith(".coco.json") for name in json_files):
-        return None
-    description = find_description(data)
-    if (description is None or description.suffix.lower() == ".txt") and (files := files_below(data, {".xml"})):
-        return read_voc(data, files, problems)
-    if description or (data / "labels").is_dir() or (not json_files and files_below(data, {".txt"})):
-        return read_yolo(data, description, problems)
-    if not json_files:
-        raise ValueError(f"{data} has no labels: neither COCO's JSON, YOLO's text nor Pascal VOC's XML")
-    return None
+    if format is not None:
+        check_choice("format", format := format.lower(), [*FORMATS, *(f"yolo-{kind}" for kind in ROW_KINDS)])
+    wanted, _, rows = (format or "").partition("-")
+    evidence = Evidence(inventory := Inventory(data), rows or None)
+    claims = {name: claim for name in ([wanted] if wanted else FORMATS) if (claim := FORMATS[name][1](evidence))}
+    chosen = _choose(data, inventory, claims, wanted)
+    written, account, detail = claims.pop(chosen).read()
+
+    written = {name: with_true_sizes(own, account, every_image=every_image) for name, own in written.items()}
+    _report_shared_images(inventory, written, account)
+    if not inventory.given or chosen == "yolo":
+        _account_for_the_rest(inventory, written, claims, account)
+    title = FORMATS[chosen][0] + (f" ({detail})" if detail else "")
+    return LabelledData(data, chosen, title, written, account)
+
+
+def read_for_training(data: str | Path, format: str | None = None) -> tuple[Dataset, Dataset, bool]:
+    return read_data(data, format).for_training()
+
+
+def read_split(data: str | Path, split: str | None = None, format: str | None = None) -> Dataset:
+    return read_data(data, format).for_scoring(split)
+
+
+def _choose(data: Path, inventory: Inventory, claims: dict[str, Claim], wanted: str) -> str:
+    if not claims:
+        raise ValueError(_what_was_seen(data, inventory, wanted))
+    best, *others = sorted(claims, key=lambda name: (claims[name].images, len(claims[name].files)), reverse=True)
+    rivals = [name for name in others if claims[name].images >= CLOSE * claims[best].images and claims[name].files]
+    if rivals:
+        both = (
+            f"{FORMATS[name][0]} for {counted(claims[name].images, 'images')}, such as {claims[name].files[0]}"
+            for name in (best, *rivals)
+        )
+        options = " or ".join(f"--format {name}" for name in (best, *rivals))
+        raise ValueError(f"{data} has labels in {'; and in '.join(both)}. Pass {options}")
+    return best
+
+
+def _what_was_seen(data: Path, inventory: Inventory, wanted: str) -> str:
+    titles = [FORMATS[wanted][0]] if wanted else [title for title, _ in FORMATS.values()]
+    known = f"no labels in {', '.join(titles[:-1])}{' or ' * (len(titles) > 1)}{titles[-1]}"
+    if inventory.given:
+        advice = "; give its folder" if data.suffix.lower() == ".txt" else ""
+        return f"{data} has {known}, and begins {_beginning(inventory.given)}{advice}"
+    seen = [counted(sum(map(len, inventory.images.values())), "images")]
+    for suffix, files in sorted(inventory.labels.items(), key=lambda item: -len(item[1])):
+        if files:
+            example = sorted(files)[len(files) // 2]
+            such_as = f"such as {inventory.relative(example)}, which begins {_beginning(example)}"
+            seen.append(f"{counted(len(files), f'{suffix} files')}, {such_as}")
+    seen += (counted(count, f"{suffix or 'other'} files") for suffix, count in inventory.other_suffixes.most_common(3))
+    seen += (f"{counted(len(paths), what)} passed over ({why})" for (what, why), paths in inventory.passed_over.items())
+    return f"{data} has {known}. It has {'; '.join(seen)}"
+
+
+def _beginning(file: str) -> str:
+    return repr(" ".join(head_of(file, 400).decode(errors="replace").split())[:70])
+
+
+def separate_splits(splits: dict[str, Dataset]) -> dict[str, Dataset]:
+    """Give those that are to share no image, if there are several."""
+    separate = {name: dataset for name, dataset in splits.items() if "trainval" not in name.lower()}
+    return separate if len(separate) > 1 else {}
+
+
+def _report_shared_images(inventory: Inventory, splits: dict[str, Dataset], account: Account) -> None:
+    first_split: dict[str, str] = {}
+    for name, dataset in separate_splits(splits).items():
+        for path in dict.fromkeys(filter(None, dataset.paths)):
+            if (other := first_split.setdefault(inventory.real(path), name)) != name:
+                account.warn(path, None, "it is in both {} and {}, so a score on one flatters", other, name)
+
+
+def _account_for_the_rest(
+    inventory: Inventory, splits: dict[str, Dataset], other_claims: dict[str, Claim], account: Account
+) -> None:
+    """Give a reason for each file that the format neither used nor spoke of."""
+    for (what, reason), paths in inventory.passed_over.items():
+        account.leave_out(what, reason, paths)
+    for folder, error in inventory.unreadable.items():
+        account.leave_out("folders", f"unreadable: {error.strerror}", [folder], is_problem=True)
+    for name, claim in other_claims.items():
+        account.leave_out(
+            "label files", f"in {FORMATS[name][0]}", [own for own in claim.files if own not in account.settled]
+        )
+    files = (file for own in inventory.labels.values() for file in own if file not in account.settled)
+    account.leave_out("files", "not labels of this format", sorted(files))
+
+    used = {path for dataset in splits.values() for path in dataset.paths if path}
+    rest = sorted(
+        path for own in inventory.images.values() for path in own if path not in used and path not in account.settled
+    )
+    if rest:
+        # Masks and previews have their images' names, but so do other splits' images when all are numbered from 0.
+        stems, folders = set(map(stem_key, used)), Counter(map(os.path.dirname, rest))
+        twins = Counter(os.path.dirname(path) for path in rest if stem_key(path) in stems)
+        in_use = set(map(os.path.dirname, used))
+        copies = {
+            own
+            for own in folders
+            if twins[own] == folders[own] and own not in in_use and not split_word(os.path.basename(own))
+        }
+        account.leave_out(
+            "images", "masks, previews or copies of others", (x for x in rest if os.path.dirname(x) in copies)
+        )
+        account.leave_out(
+            "images", "no label is for it", (x for x in rest if os.path.dirname(x) not in copies), is_problem=True
+        )

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fastdet.data.account import Account
 from fastdet.data.batches import Sources
 from fastdet.data.images import Pixels, letterbox
 from fastdet.data.reading import read_for_training, read_split
@@ -38,6 +39,7 @@ def assign(
     weights: Weights,
     *,
     split: str | None = None,
+    format: str | None = None,
     out: str | Path | None = None,
     overwrite: bool = False,
     pictures: int = 16,
@@ -48,14 +50,15 @@ def assign(
     """Show which anchors each object is given to learn from.
 
     Args:
-        data: A COCO, YOLO or Pascal VOC folder or file.
+        data: A folder or file of labels, in any format that fastdet reads.
+        format: coco, yolo, voc, labelme or cvat, where DATA has several; or yolo-box, yolo-polygon or yolo-pose.
         weights: A .safetensors or .pth file, or coco for the official release.
         split: Which split to use; by default the training split.
         out: The folder for the pictures and objects.json; the command makes a new one in runs/.
         overwrite: Replace what an earlier run left in the folder.
         pictures: How many images to draw, from the first; as many again with an object that got nothing.
     """
-    dataset = read_split(data, split).cleaned([]) if split else read_for_training(data)[0]
+    dataset = read_split(data, split, format).cleaned(Account()) if split else read_for_training(data, format)[0]
     folder, (source, description) = Path(out or "").expanduser(), detector_of(weights, model, None)
     if out is not None:
         check_writable(

@@ -2,15 +2,17 @@
 
 import dataclasses
 import functools
-from collections import Counter
+import hashlib
+import os
+from collections import Counter, defaultdict
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from fastdet.data.account import Account, LeftOut, Problem
 from fastdet.data.dataset import RELATIVE, Dataset
-from fastdet.data.problems import Problem
-from fastdet.data.reading import read_all
+from fastdet.data.reading import read_data, separate_splits
 from fastdet.data.sources import prefetched
 from fastdet.engine.progress import tracked
 
@@ -22,44 +24,84 @@ class DataReport:
     splits: dict[str, dict[str, int]]  # the same two for each
     classes: dict[str, int]  # the boxes of each
     problems: list[Problem]
+    format: str
+    left_out: list[LeftOut]
+    title: str  # the format in words, with what its rows are
+    problem_lines: list[str]  # one for each kind
 
     def as_json(self) -> dict[str, Any]:
+        fields = {name: value for name, value in vars(self).items() if name not in ("title", "problem_lines")}
         problems = [problem._asdict() | {"file": str(problem.file)} for problem in self.problems]
-        return vars(self) | {"problems": problems}
+        return fields | {"problems": problems, "left_out": list(map(vars, self.left_out))}
 
 
-def check(data: str | Path) -> DataReport:
-    """Read every label and decode every image, and report what is wrong.
+def check(data: str | Path, format: str | None = None) -> DataReport:
+    """Read every label and decode every image, and report what is wrong or left out.
 
     Args:
-        data: A COCO, YOLO or Pascal VOC folder or file.
+        data: A folder or file of labels, in any format that fastdet reads.
+        format: coco, yolo, voc, labelme or cvat, where DATA has several; or yolo-box, yolo-polygon or yolo-pose.
     """
-    problems, counts, classes = list[Problem](), {}, Counter[str]()
-    for name, dataset in read_all(data, problems).items():
+    labelled, counts, classes = read_data(data, format, every_image=True), {}, Counter[str]()
+    account = labelled.account
+    for name, dataset in labelled.splits.items():
         labels = dataset.objects.label[~dataset.objects.is_crowd].tolist()
         counts[name] = {"images": len(dataset.image_ids), "boxes": len(labels)}
         classes.update(dict.fromkeys(dataset.class_names, 0) | Counter(dataset.class_names[label] for label in labels))
-        readers = [
-            functools.partial(_image_problem, dataset, index, path) for index, path in enumerate(dataset.found_images)
-        ]
-        problems += filter(
-            None, tracked(prefetched(readers, torch.get_num_threads(), 16), len(readers), f"Checking {name}")
-        )
-        problems += (own._replace(is_error=False) for own in dataset.mask_problems())  # most models need no masks
-    images, boxes = (sum(own[kind] for own in counts.values()) for kind in ("images", "boxes"))
-    return DataReport(images, boxes, counts, dict(classes), problems)
+        _check_images(name, dataset, account)
+        dataset.check_masks(account, is_error=False)  # most models need no masks
+    _report_copies(labelled.splits, account)
+    return DataReport(
+        images=sum(own["images"] for own in counts.values()),
+        boxes=sum(own["boxes"] for own in counts.values()),
+        splits=counts,
+        classes=dict(classes),
+        problems=account.problems,
+        format=labelled.format,
+        left_out=account.left_out,
+        title=labelled.title,
+        problem_lines=[
+            *(f"error: {line}" for line in account.lines(errors=True)),
+            *(f"warning: {line}" for line in account.lines(errors=False)),
+        ],
+    )
 
 
-def _image_problem(dataset: Dataset, index: int, file: str | None) -> Problem | None:
-    if file is None:
-        return Problem(dataset.source, None, f"the image {dataset.file_names[index]} is missing")
-    path = Path(file)
+def _check_images(split: str, dataset: Dataset, account: Account) -> None:
+    readers = [functools.partial(_size_of, dataset, index, path) for index, path in enumerate(dataset.paths)]
+    sizes = tracked(prefetched(readers, torch.get_num_threads(), 16), len(readers), f"Checking {split}")
+    for size, path, name, declared in zip(sizes, dataset.paths, dataset.file_names, dataset.sizes, strict=True):
+        if path is None or size is None:
+            account.error(dataset.source, None, "the image {} is missing", name)
+        elif isinstance(size, Exception):
+            account.unreadable(path, size)
+        elif declared.all() and tuple(declared) not in (RELATIVE, size):
+            message = "it is {} x {}, but its labels say {:g} x {:g}; its boxes are scaled to fit"
+            account.warn(path, None, message, *size, *declared)
+
+
+def _size_of(dataset: Dataset, index: int, path: str | None) -> tuple[int, ...] | Exception | None:
     try:
-        height, width = dataset.read_image(index, path).shape[:2]
+        return dataset.read_image(index, path).shape[1::-1] if path else None
     except (OSError, ValueError) as error:
-        return Problem(path, None, f"it {str(error).removeprefix(f'{path} ')}")
-    declared = tuple(dataset.sizes[index])
-    if all(declared) and declared not in (RELATIVE, (width, height)):
-        sizes = f"it is {width} x {height}, but its labels say {declared[0]:g} x {declared[1]:g}"
-        return Problem(path, None, f"{sizes}; its boxes are scaled to fit", is_error=False)
-    return None
+        return error
+
+
+def _report_copies(splits: dict[str, Dataset], account: Account) -> None:
+    """Report images whose bytes are also in another split. Only files whose size is in two are read again.
+
+    Reading has reported those that are the same file.
+    """
+    by_size = defaultdict[int, list[tuple[str, str]]](list)
+    for split, dataset in separate_splits(splits).items():
+        for path in dict.fromkeys(filter(None, dataset.paths)):
+            if os.access(path, os.R_OK):
+                by_size[os.path.getsize(path)].append((split, path))
+    paths_of = {split: set(map(os.path.realpath, filter(None, own.paths))) for split, own in splits.items()}
+    for size, alike in by_size.items():
+        first: dict[bytes, tuple[str, str]] = {}
+        for split, path in alike if size and len({split for split, _ in alike}) > 1 else ():
+            other_split, other = first.setdefault(hashlib.sha256(Path(path).read_bytes()).digest(), (split, path))
+            if other_split != split and os.path.realpath(path) not in paths_of[other_split]:
+                message = "it is in {}, and is a copy of {} in {}, so a score on one flatters"
+                account.warn(path, None, message, split, other, other_split)

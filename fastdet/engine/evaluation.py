@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from fastdet.data.coco_results import read_results, results_json
 from fastdet.data.dataset import Dataset, Results
-from fastdet.data.reading import read_for_scoring, read_split
+from fastdet.data.reading import read_split
 from fastdet.data.sources import File, Frame
 from fastdet.engine.files import check_writable, mark_if_new, replacing
 from fastdet.engine.lettering import KEY_FILE
@@ -31,6 +31,7 @@ def evaluate(
     *,
     results: str | Path | None = None,
     split: str | None = None,
+    format: str | None = None,
     max_detections: int = 100,
     out: str | Path | None = None,
     overwrite: bool = False,
@@ -41,7 +42,8 @@ def evaluate(
     Other options are `Predictor`'s.
 
     Args:
-        data: A COCO, YOLO or Pascal VOC folder or file.
+        data: A folder or file of labels, in any format that fastdet reads.
+        format: coco, yolo, voc, labelme or cvat, where DATA has several; or yolo-box, yolo-polygon or yolo-pose.
         results: A COCO results file to score, in place of running any weights.
         split: Which split of a folder to use; by default val. Without one, val is what train holds out.
         max_detections: The most that count for each image and class; a two-stage model keeps no more in an image.
@@ -53,7 +55,7 @@ def evaluate(
     if results is not None and options:
         raise ValueError(f"a results file is scored as it is, so {', '.join(options)} would have no effect")
     check_max_detections(max_detections)
-    dataset = read_split(data, split) if weights is None else read_for_scoring(data, split)
+    dataset = read_split(data, split, format)
     if not dataset.image_ids or not dataset.class_ids:
         raise ValueError(f"{dataset.source} lists no {'categories' if dataset.image_ids else 'images'}")
     names = ["metrics.json", "precision_recall.png", "confusion.png", *["results.json"] * (results is None)]

@@ -8,6 +8,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
+from fastdet.data.account import examples
 from fastdet.engine.assigning import AssignedObject
 from fastdet.engine.checking import DataReport
 from fastdet.engine.scoring import Evaluation
@@ -45,10 +46,13 @@ def print_evaluation(evaluation: Evaluation) -> None:
 
 
 def print_report(report: DataReport) -> None:
+    print(f"Format: {report.title}")
     _print_table(["split", "images", "boxes"], ((name, *counts.values()) for name, counts in report.splits.items()))
     _print_table(["class", "boxes"], report.classes.items())
-    for problem in report.problems:
-        print(f"{'error' if problem.is_error else 'warning'}: {_text(problem)}")
+    for entry in report.left_out:
+        print(f"left out: {_text(entry)}: {_text(examples(entry.files))}")
+    for line in report.problem_lines:
+        print(_text(line))
     print(f"{report.images} images, {report.boxes} boxes, {len(report.problems)} problems")
 
 

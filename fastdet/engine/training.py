@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import hashlib
 import json
 import logging
 import os
@@ -11,19 +10,16 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
 from fastdet.data.batches import Sources
 from fastdet.data.dataset import Dataset
-from fastdet.data.masks import as_json
 from fastdet.data.pixel_range import choose_pixel_range
-from fastdet.data.problems import refuse_errors
-from fastdet.data.reading import read_for_training
 from fastdet.engine import ranks, sizing
 from fastdet.engine.epochs import Loop
 from fastdet.engine.learner import Learner, fastest_precision
 from fastdet.engine.recipe import Recipe, choose_recipe
+from fastdet.engine.run_data import check_masks, labels_digest, read_run_data
 from fastdet.engine.run_folder import History, RunFolder, State, best_epoch
 from fastdet.engine.runners import choose_device
 from fastdet.engine.weights import adjusted, load
@@ -31,6 +27,7 @@ from fastdet.models import Detector, official
 from fastdet.models.catalogue import adapt, build, entry_of
 
 AUTOMATIC_CACHE_BYTES = 2**30
+_INPUTS = "data", "format", "model", "backbone", "weights"  # the stored options that are not the recipe's
 
 
 class TrainedRun(NamedTuple):
@@ -52,6 +49,7 @@ def train(
     data: str | Path | None = None,
     *,
     out: str | Path,
+    format: str | None = None,
     model: str | None = None,
     backbone: str | None = None,
     weights: str | Path | None = None,
@@ -68,7 +66,8 @@ def train(
     Other options are `Recipe`'s. Their defaults follow from the model and the size of the data and the run.
 
     Args:
-        data: A COCO, YOLO or Pascal VOC folder or file.
+        data: A folder or file of labels, in any format that fastdet reads.
+        format: coco, yolo, voc, labelme or cvat, where DATA has several; or yolo-box, yolo-polygon or yolo-pose.
         out: The folder for the run, new or empty; the command makes a new one in runs/.
         model: By default that of the weights, or yolox-s.
         backbone: From retinanet to htc: resnet18, resnet34, resnet50 or resnet101; by default resnet50.
@@ -89,7 +88,9 @@ def train(
         if path
     }
     given |= {
-        name: value for name, value in ({"model": model, "backbone": backbone} | options).items() if value is not None
+        name: value
+        for name, value in ({"format": format, "model": model, "backbone": backbone} | options).items()
+        if value is not None
     }
     if resume and folder.config.exists():
         given = _resumed(folder, given)
@@ -114,7 +115,7 @@ def _resumed(folder: RunFolder, given: dict[str, Any]) -> dict[str, Any]:
     """The data may have moved, and a smaller GPU may need more parts. Until an epoch is saved, anything may change."""
     stored = folder.read_config()
     for name, value in json.loads(json.dumps(given)).items():
-        if name not in ("data", "accumulate") and folder.state.exists() and stored.get(name) != value:
+        if name not in ("data", "format", "accumulate") and folder.state.exists() and stored.get(name) != value:
             raise ValueError(
                 f"the run in {folder.path} has {name} {stored.get(name)}, not {value}; "
                 f"to change it, start a new run from {folder.last}"
@@ -130,14 +131,8 @@ def _work(given: dict[str, Any], folder: RunFolder, execution: _Execution, rank:
 
 
 def _prepare(given: dict[str, Any], folder: RunFolder, execution: _Execution, rank: ranks.Rank) -> tuple[Loop, History]:
-    state, log = folder.read_state(), logging.getLogger("fastdet")
-    training, validation, is_held_out = read_for_training(given["data"])
-    validation.image_paths()
-    if is_held_out and rank.number == 0:
-        counts = len(validation.image_ids), len(training.image_ids)
-        log.warning(
-            "the data has no validation split, so a seeded one of %d images is held out, and %d are trained on", *counts
-        )
+    state = folder.read_state()
+    training, validation = read_run_data(given, state, folder.path, quiet=rank.number != 0)
     start = _starting_weights(given["weights"], given.get("model")) if given.get("weights") and not state else None
     model = given.get("model", start.description.model if start else "yolox-s")
     if execution.compile and entry_of(model).is_two_stage:
@@ -145,11 +140,8 @@ def _prepare(given: dict[str, Any], folder: RunFolder, execution: _Execution, ra
             f"{model} has two stages, whose seeded sampling of RoIs torch cannot compile; train it without --compile"
         )
     if has_masks := entry_of(model).has_masks:
-        _check_masks(model, training, given["data"])
-        refuse_errors([*training.mask_problems(), *validation.mask_problems()])
-    digest = _digest(training, has_masks) + _digest(validation, has_masks)
-    if state and state.data_digest != digest:
-        raise ValueError(f"the labels in {given['data']} are not those that the run in {folder.path} began with")
+        check_masks(model, training, validation, given["data"])
+    digest = labels_digest(training, validation, has_masks)
 
     size = list(start.description.preprocessing.size) if start else [entry_of(model).size] * 2
     defaults = {
@@ -157,7 +149,7 @@ def _prepare(given: dict[str, Any], folder: RunFolder, execution: _Execution, ra
         "size": size[0] if size[0] == size[1] else tuple(size),
         "precision": fastest_precision(rank.device),
     }
-    options = {name: value for name, value in given.items() if name not in ("data", "model", "backbone", "weights")}
+    options = {name: value for name, value in given.items() if name not in _INPUTS}
     counts = len(training.image_ids), len(validation.image_ids)
     recipe = choose_recipe(
         options, defaults, images=counts[0], val_images=counts[1], is_fine_tuning=start is not None, ranks=rank.total
@@ -183,7 +175,15 @@ def _prepare(given: dict[str, Any], folder: RunFolder, execution: _Execution, ra
     rank.gather(None)  # every rank has seen the folder as it was
     if rank.number == 0:
         chosen = {"model": model, "backbone": learner.detector.description.options.get("backbone")}
-        folder.begin({"data": given["data"], **chosen, "weights": given.get("weights"), **dataclasses.asdict(recipe)})
+        folder.begin(
+            {
+                "data": given["data"],
+                "format": given.get("format"),
+                **chosen,
+                "weights": given.get("weights"),
+                **dataclasses.asdict(recipe),
+            }
+        )
         if state:  # a kill may have come between the state and these
             folder.write_results(learner.average, state.history, with_curves=True)
     return Loop(learner, sources, validation, folder, rank, workers, digest), state.history if state else []
@@ -229,24 +229,3 @@ def _set_pixel_range(detector: Detector, training: Dataset, rank: ranks.Rank) ->
         logging.getLogger("fastdet").warning("%s", note)
     preprocessing = dataclasses.replace(detector.description.preprocessing, pixel_range=pixel_range)
     detector.description = dataclasses.replace(detector.description, preprocessing=preprocessing)
-
-
-def _check_masks(model: str, training: Dataset, data: str) -> None:
-    has_mask = training.has_mask[~training.objects.is_crowd]
-    if not has_mask.any():
-        raise ValueError(
-            f"{model} learns masks, but {data} has only boxes; label polygons or run-length masks, "
-            f"or train --model {entry_of(model).extends[0]}"
-        )
-    if unmasked := np.count_nonzero(~has_mask):
-        logging.getLogger("fastdet").warning(
-            "%d of the %d training objects have no mask, and teach only their box", unmasked, len(has_mask)
-        )
-
-
-def _digest(dataset: Dataset, with_masks: bool) -> str:
-    names = json.dumps([dataset.class_names, [os.path.basename(name) for name in dataset.file_names]]).encode()
-    digest = hashlib.sha256(b"".join([names, *(column.tobytes() for column in dataset.objects)]))
-    for mask in dataset.stored_masks if with_masks else ():
-        digest.update(as_json(mask))
-    return digest.hexdigest()

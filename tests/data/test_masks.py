@@ -15,7 +15,7 @@ from fastdet import engine
 from fastdet.data.batches import Request, Sources, make_batch
 from fastdet.data.found_mask import Mask
 from fastdet.data.masks import as_rle
-from fastdet.data.reading import read_all
+from fastdet.data.reading import read_data
 from fastdet.losses.masks import Masks, checked_masks, mask_targets
 from fastdet.losses.pyramid import Truth
 from fastdet.losses.sampling import Rois
@@ -27,7 +27,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:__array__ implementation")  # py
 
 
 def batch_of(folder, size, augmentation=PLAIN, seed=0, stuff=False):
-    (dataset,) = read_all(folder, []).values()
+    (dataset,) = read_data(folder).splits.values()
     sources = Sources(dataset, size, cache=False, masks=True, stuff=stuff)
     return make_batch(sources.__getitem__, sources.count, 0, Request((seed,), range(1), [0], size, augmentation))
 
@@ -59,7 +59,7 @@ def test_masks_stay_on_their_objects(triangles, kind, seed, size):
 
 
 def test_patches_give_the_targets_of_whole_masks(real_data):
-    dataset = read_all(real_data("nuclei/annotations/instances_crowded.json"), []).popitem()[1]
+    dataset = read_data(real_data("nuclei/annotations/instances_crowded.json")).splits.popitem()[1]
     width, height = dataset.sizes[0].astype(int).tolist()
     sources = Sources(dataset, (height, width), cache=False, masks=True)
     batch = make_batch(sources.__getitem__, 1, 0, Request((0,), range(1), [0], (height, width), PLAIN))
@@ -83,7 +83,7 @@ def test_stuff_maps_follow_their_images_and_keep_their_palettes_numbers(tmp_path
     folder, classes = shapes.triangles(tmp_path, 1, "polygons"), np.full((shapes.HEIGHT, shapes.WIDTH), 255, np.uint8)
     classes[:, :24], classes[32:, 24:] = 182, 0
     (path := folder / "stuffthingmaps" / "train" / "0.png").parent.mkdir(parents=True)
-    assert read_all(folder, [])["train"].stuff_maps == []  # the folder may be another data set's
+    assert read_data(folder).splits["train"].stuff_maps == []  # the folder may be another data set's
     (image := Image.fromarray(classes)).putpalette(bytes(reversed(range(256))) * 3)
     image.save(path)
     cells = batch_of(folder, (80, 80), PLAIN._replace(flip=1), stuff=True).masks.semantic[0]
@@ -144,7 +144,7 @@ def test_a_damaged_mask_is_named_by_check_and_by_training(tmp_path, mask, messag
 def test_stuff_maps_are_no_images_and_none_may_be_missing(tmp_path):
     (maps := shapes.triangles(tmp_path, 2, "yolo") / "stuffthingmaps" / "train").mkdir(parents=True)
     Image.new("L", (shapes.WIDTH, shapes.HEIGHT)).save(maps / "0.png")
-    dataset = read_all(tmp_path, [])["train"]
+    dataset = read_data(tmp_path).splits["train"]
     assert len(dataset.image_ids) == 2
     with pytest.raises(FileNotFoundError, match=r"1 of the 2 images .* needs .*stuffthingmaps/train/1\.png"):
         Sources(dataset, (64, 64), cache=False, masks=True, stuff=True)

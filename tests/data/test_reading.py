@@ -6,7 +6,7 @@ from PIL import Image
 
 from fastdet import engine
 from fastdet.data.batches import Sources
-from fastdet.data.reading import read_all, read_for_training, read_split
+from fastdet.data.reading import read_data, read_for_training, read_split
 from tests.data import shapes
 
 each_format = pytest.mark.parametrize("write", shapes.FORMATS)
@@ -92,7 +92,7 @@ def test_roboflows_two_exports_agree_and_polygons_are_kept(real_data):
     np.testing.assert_allclose(coco.objects.boxes / coco.sizes[0, 0], yolo.objects.boxes / yolo.sizes[0, 0], atol=0.005)
     index = next(index for index, mask in enumerate(yolo.masks) if mask)
     np.testing.assert_allclose(np.reshape(yolo.masks[index], (-1, 2)).min(0), yolo.objects.boxes[index, :2])
-    assert all("counts" in mask for mask in read_all(real_data("nuclei"), [])["val"].masks)
+    assert all("counts" in mask for mask in read_data(real_data("nuclei")).splits["val"].masks)
 
 
 @pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
@@ -101,7 +101,7 @@ def test_a_yolo_description_with_any_line_ending(tmp_path, ending):
     (tmp_path / "data.yaml").write_bytes(
         ending.join(["\ufefftrain: D:\\set\\images\\one", "names: [no, 1.50]"]).encode()
     )
-    assert read_all(tmp_path, [])["train"].class_names == ["no", "1.50"]
+    assert read_data(tmp_path).splits["train"].class_names == ["no", "1.50"]
 
 
 def test_voc_with_names_that_folders_and_years_share(tmp_path):
@@ -113,13 +113,15 @@ def test_voc_with_names_that_folders_and_years_share(tmp_path):
         (tmp_path / year / "ImageSets" / "Main").mkdir(parents=True)
         for split, entry in lists.items():
             (tmp_path / year / "ImageSets" / "Main" / f"{split}.txt").write_text(entry)
-    splits = read_all(tmp_path, problems := [])
+    splits, problems = (data := read_data(tmp_path)).splits, data.account.problems
     assert splits["train"].file_names == [
         f"{tmp_path}/VOC2007/JPEGImages/a/0.png",
         f"{tmp_path}/VOC2012/JPEGImages/b/0.png",
     ]
     assert [rows_in(splits["train"], 0)[0][1], rows_in(splits["val"])[0][1]] == [4, 7]
-    assert ["VOC2012/Annotations/a/0.xml: it is in no list" in str(problem) for problem in problems] == [True]
+    assert [
+        "VOC2012/JPEGImages/a/0.png: it is left out: in no split's list" in str(problem) for problem in problems
+    ] == [True]
 
 
 @pytest.mark.parametrize(
@@ -146,14 +148,14 @@ def test_the_labels_of_a_photo_of_a_train_are_no_list(tmp_path):
     assert rows_in(read_split(tmp_path)) == [("0", 20, 16, 60, 48)]
 
 
-def test_images_that_would_teach_nothing_are_pointed_out(tmp_path, caplog):
+def test_images_that_would_teach_nothing_are_pointed_out(tmp_path, capsys):
     for split in "train", "batch1":
         shapes.yolo(tmp_path, [shapes.rows_of(0)], split)
     (tmp_path / "classes.txt").rename(tmp_path / "labels" / "train" / "classes.txt")
     assert read_for_training(tmp_path)[0].class_names == shapes.NAMES
-    assert "1 images of" in caplog.text
+    assert "Left out: the split batch1 (1 image, 2 objects)" in capsys.readouterr().err
     shapes.picture(tmp_path / "images" / "val" / "0.png", [])
-    assert [problem.file.name for problem in engine.check(tmp_path).problems] == ["val"]
+    assert [problem.file.name for problem in read_data(tmp_path).account.problems] == ["val"]
     with pytest.raises(ValueError, match=r"validation split .* has no objects"):
         read_for_training(tmp_path)
 
@@ -166,7 +168,7 @@ def test_voc_with_fractions_odd_flags_and_lists(tmp_path):
     (lists / "trainval.txt").write_text("0\r\n1\r\n2\r\n\r\n")
     (lists / "val.txt").write_text("1")
     assert rows_in(read_split(tmp_path)) == [("dog", 3.5, 4.25, 30, 40)]
-    assert read_all(tmp_path, [])["train"].image_ids == ["0", "2"]
+    assert read_data(tmp_path).splits["train"].image_ids == ["0", "2"]
 
 
 @pytest.mark.parametrize(("size", "box"), [((64, 32), (0, 0, 16, 16)), ((32, 64), (16, 0, 32, 16))])
@@ -219,12 +221,12 @@ def test_yolo_faults_come_in_order_and_spare_the_rows_between_them(tmp_path):
     (tmp_path / "labels" / "0.txt").write_text("0 .5 .5 9 .5\n1 .5 .5 .5 .5\n0 x 1 1 1\n7\n0 0 0 1 0 .5 .25")
     (tmp_path / "labels" / "1.txt").write_bytes(b"\xff")
     (tmp_path / "labels" / "2.txt").write_text("1 0 0 1\n1 .25 .25 .5 .5 .9")
-    (dataset,) = read_all(tmp_path, problems := []).values()
+    (dataset,), problems = (data := read_data(tmp_path)).splits.values(), data.account.problems
     assert [(problem.file.stem, problem.line) for problem in problems] == [
+        ("1", None),
         ("0", 1),
         ("0", 3),
         ("0", 4),
-        ("1", None),
         ("2", 1),
     ]
     assert (dataset.objects.image.tolist(), dataset.masks) == ([0, 0, 2], [None, [[0, 0, 1, 0, 0.5, 0.25]], None])
@@ -245,7 +247,7 @@ def test_a_mangled_file_is_read_or_refused_by_name(tmp_path_factory, write, name
     )
     path.write_bytes(content[:start] + insert + content[start + data.draw(st.integers(0, 9)) :])
     try:
-        outcome = all(np.isfinite(dataset.objects.boxes).all() for dataset in read_all(folder, []).values())
+        outcome = all(np.isfinite(dataset.objects.boxes).all() for dataset in read_data(folder).splits.values())
     except ValueError as error:
         outcome = str(folder) in str(error)
     assert outcome

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from fastdet import engine, models
 from fastdet.data.masks import as_rle
-from fastdet.data.reading import read_for_scoring, read_for_training
+from fastdet.data.reading import read_for_training, read_split
 from tests.data import shapes
 from tests.data.coco_files import labels, write
 from tests.inputs import SEEDS
@@ -173,7 +173,7 @@ def test_masks_that_the_labels_cannot_score_are_passed_over(tmp_path):
 def test_without_a_validation_split_val_is_what_training_holds_out(tmp_path, caplog, make, split):
     make(tmp_path, list(map(shapes.rows_of, range(10))), split)
     held_out = read_for_training(tmp_path)[1].file_names
-    assert (len(held_out), read_for_scoring(tmp_path, "val").file_names) == (2, held_out)
+    assert (len(held_out), read_split(tmp_path, "val").file_names) == (2, held_out)
     caplog.clear()
     detector = models.build("yolox-nano", class_names=shapes.NAMES)
     assert engine.evaluate(tmp_path, detector, size=32).images == (2 if split else 10)

@@ -7,6 +7,7 @@ from typing import Any, TypedDict
 
 import msgspec
 
+from fastdet.data.layout import head_of
 from fastdet.data.masks import unpacked
 from fastdet.data.memory import collector_paused
 
@@ -21,12 +22,22 @@ class _Annotation(TypedDict, total=False):
     area: Any
     iscrowd: Any
     segmentation: msgspec.Raw
+    keypoints: msgspec.Raw
+    attributes: Any
 
 
 class AnnotationFile(TypedDict):
     images: Any
     annotations: list[_Annotation]
     categories: Any
+
+
+def has_key(file: str, *keys: str) -> bool:
+    """Whether the file begins as an object with one of these, which spares parsing all other JSON."""
+    head = head_of(file)
+    return head.lstrip(b"\xef\xbb\xbf\xfe\xff \t\r\n").startswith(b"{") and any(
+        f'"{key}"'.encode() in head for key in keys
+    )
 
 
 @collector_paused()

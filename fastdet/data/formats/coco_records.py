@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fastdet.data.coco_json import as_text
+from fastdet.data.account import Account
 from fastdet.data.dataset import Id
-from fastdet.data.problems import Problem
+from fastdet.data.formats.coco_json import as_text
 
 Record = dict[str, Any]
 
@@ -34,7 +34,7 @@ def table_of(
     items: list[Any],
     row: Callable[[Record], list[float]],
     width: int,
-    problems: list[Problem],
+    account: Account,
 ) -> tuple[NDArray[np.float64], list[Record]]:
     """Give the rows of the usable items, and those items."""
     rows, usable = array.array("d"), []
@@ -45,7 +45,7 @@ def table_of(
         except (KeyError, TypeError, ValueError, OverflowError) as error:
             name = f"with id {item['id']!r}" if isinstance(item, dict) and "id" in item else f"number {number}"
             cause = f"it has no {error}" if isinstance(error, KeyError) else f"{error}, in {as_text(item):.200}"
-            problems.append(Problem(path, None, f"the {kind} {name} is unusable: {cause}"))
+            account.error(path, None, "the {} {} is unusable: {}", kind, name, cause)
         else:
             rows.fromlist(values)
             usable.append(item)

@@ -1,0 +1,50 @@
+"""What COCO and CVAT share: one file labels many images, and names them."""
+
+import os
+from collections import Counter
+from pathlib import Path
+
+from fastdet.data.account import Account
+from fastdet.data.formats.claim import SAMPLE, Claim, Evidence, Reading, by_folder
+
+
+def set_wide_files(evidence: Evidence, suffix: str) -> list[str]:
+    """Give the files that may label many images. Among many, one with an image's name is that image's own."""
+    groups = by_folder(evidence.inventory.distinct(evidence.inventory.label_files(suffix))).values()
+    return [file for own in groups for file in own if len(own) <= SAMPLE or not evidence.index.has_namesake(file)]
+
+
+def claim_of(reading: Reading, files: list[str]) -> Claim:
+    reading.account.settled.update(str(dataset.source) for dataset in reading.splits.values())
+    images = {path for dataset in reading.splits.values() for path in dataset.paths if path}
+    return Claim(len(images), files, lambda: reading)
+
+
+def find_images(evidence: Evidence, file: str, split: str, names: list[str], account: Account) -> list[str | None]:
+    """Look where the tools put them, and then anywhere. `split` is the name that their folder may have."""
+    written, folders = [name.replace("\\", "/") for name in names], _usual_folders(Path(file), split)
+    found = [next(filter(os.path.isfile, _places(name, folders)), None) for name in written]
+    near = os.path.join(os.path.dirname(file), split)
+    searched = {place: evidence.index.named(written[place], near) for place, path in enumerate(found) if path is None}
+    # An export may name another machine's folders. The name alone then finds an image, unless others share it.
+    wanted = {(path, written[place]) for place, paths in searched.items() for path in paths[:1]}
+    wanted.update((path, name) for path, name in zip(found, written, strict=True) if path and searched)
+    sharers = Counter(path for path, _ in wanted)
+    for place, paths in searched.items():
+        if len(paths) > 1:
+            account.error(file, None, "its image {} could be {} or {}", names[place], *paths[:2])
+        if paths and sharers[paths[0]] == 1:
+            found[place] = paths[0]
+    return found
+
+
+def _usual_folders(file: Path, split: str) -> list[str]:
+    """Those named for the split come first: other splits may reuse its file names."""
+    bases = [file.parent.parent, file.parent] if file.parent.name.lower() == "annotations" else [file.parent]
+    folders = (base / folder for folder in (split, f"images/{split}", "", "images") for base in bases)
+    return list(dict.fromkeys(str(folder) for folder in folders if os.path.isdir(folder)))
+
+
+def _places(name: str, folders: list[str]) -> list[str]:
+    places = [name] if name.startswith("/") else [f"{folder}/{name}" for folder in folders]
+    return [os.path.normpath(place) for place in places] if "./" in name or "//" in name else places

@@ -1,0 +1,133 @@
+"""What the numbers in YOLO's rows stand for. That is decided once, for the whole data set."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Table = NDArray[np.float64]  # [M, N]: rows of one length, without their classes
+
+ROW_KINDS = "box", "polygon", "pose"  # what a user can say that they are
+MOST = 0.9  # the share of rows that must bear out a reading
+SLACK = 0.05  # by how much a box may leave its image, or a keypoint its box
+
+
+class Meaning(NamedTuple):
+    name: str
+    has_polygons: bool = False  # otherwise a row begins with a box
+    trailing: int = 0  # the numbers after a polygon: a score, a track's id, or both
+    lengths: tuple[int, ...] | None = None  # that a row with a box may have, without its class; None for any
+    unused: str = ""  # what each longer row loses, in the plural
+
+
+class AmbiguousRowsError(ValueError):
+    pass
+
+
+def meaning_of(
+    values: NDArray[np.float64],
+    starts: NDArray[np.int64],  # [M], of each row's first number after its class
+    lengths: NDArray[np.int64],  # [M], likewise
+    keypoint_numbers: int | None,
+    stated: str | None,
+) -> Meaning:
+    if stated in ("box", "pose"):
+        return Meaning("boxes", unused="keypoint sets" if stated == "pose" else "trailing numbers")
+    if keypoint_numbers is not None and stated is None:
+        return _keypoints(4 + keypoint_numbers)
+    is_long = lengths > 5
+    if not is_long.any():
+        return _boxes(values[starts[lengths == 5] + 4])
+    commonest = int(np.bincount(lengths[is_long]).argmax())
+    table = values[starts[lengths == commonest, None] + np.arange(commonest)]
+    have_one_length = len(table) >= 0.8 * is_long.sum()  # the others may be damaged
+    if stated is None and have_one_length and (found := _box_with_more(table, are_alone=len(table) == len(lengths))):
+        return found
+    return _polygons(table, lengths[is_long], values[(starts + lengths - 1)[is_long]])
+
+
+def _keypoints(length: int) -> Meaning:
+    return Meaning("boxes with keypoints", lengths=(4, length, length + 1, length + 2), unused="keypoint sets")
+
+
+def _boxes(fifth: NDArray[np.float64]) -> Meaning:
+    if not len(fifth):
+        return Meaning("boxes", lengths=(4,))
+    if _are_shares(fifth).all() or _are_ids(fifth).all():
+        return Meaning("boxes with a score or a track's id", lengths=(4, 5), unused="trailing numbers")
+    raise AmbiguousRowsError(
+        "the number after each box is neither a score nor a track's id. If it is an angle, give the four corners "
+        "instead; to ignore it, pass --format yolo-box"
+    )
+
+
+def _box_with_more(table: Table, *, are_alone: bool) -> Meaning | None:
+    """Rows of one length may be polygons, or begin with a box."""
+    centres, sides, rest = table[:, :2], table[:, 2:4], table[:, 4:]
+    fits = ((sides > 0) & (abs(centres - 0.5) + sides / 2 <= 0.5 + SLACK)).all(1)
+    count = rest.shape[1]
+    is_tracked = count == 2 and any(_are_shares(a).all() and _are_ids(b).all() for a, b in (rest.T, rest.T[::-1]))
+    if is_tracked and (fits.mean() >= MOST or rest.max() >= 2):
+        return Meaning("boxes with a score and a track's id", lengths=(4, 5, 6), unused="trailing numbers")
+    flags = rest[:, 2 : count - count % 3 : 3]
+    if flags.size and np.isin(flags, (0, 1, 2)).all() and (fits.mean() >= MOST or flags.max() == 2):
+        return _keypoints(4 + count - count % 3)
+    if fits.mean() < MOST or (count == 4 and _are_convex(table.reshape(-1, 4, 2)) and not _spikes(table).any()):
+        return None
+
+    for step in 2, 3:  # without flags, or with a confidence in their place
+        points = rest[:, : count - count % step].reshape(len(rest), -1, step)[..., :2]
+        is_inside = (abs(points - centres[:, None]) <= sides[:, None] / 2 + SLACK).all(2) | ~points.any(2)
+        if not points.size or (is_inside.mean(1) >= MOST).mean() < MOST:
+            continue
+        if step == 3 or _spikes(table).mean() >= 0.5:
+            return _keypoints(4 + count - count % step)
+        if are_alone:
+            raise AmbiguousRowsError(
+                "its rows could be polygons, or boxes with keypoints; pass --format yolo-polygon or --format yolo-pose"
+            )
+    return None
+
+
+def _polygons(table: Table, lengths: NDArray[np.int64], last: NDArray[np.float64]) -> Meaning:
+    """Boxes may lie among them, as Roboflow writes them."""
+    trailing = 1 if (lengths % 2).mean() > 0.5 else 2 if _are_ids(last).all() and last.max() >= 2 else 0
+    boxes, unused = (4, 5, 6) if trailing == 2 else (4, 5), "trailing numbers" if trailing else ""
+    if (
+        len(table) == len(lengths)
+        and table.shape[1] - trailing == 8
+        and _are_turned_boxes(table[:, :8].reshape(-1, 4, 2))
+    ):
+        return Meaning("oriented boxes, read as polygons", True, trailing, boxes, "angles")
+    return Meaning("polygons with a score or a track's id" if trailing else "polygons", True, trailing, boxes, unused)
+
+
+def _are_shares(column: NDArray[np.float64]) -> NDArray[np.bool_]:
+    return (column >= 0) & (column <= 1)
+
+
+def _are_ids(column: NDArray[np.float64]) -> NDArray[np.bool_]:
+    whole: NDArray[np.bool_] = column == column.round()
+    return whole & (column >= -1)
+
+
+def _spikes(table: Table) -> NDArray[np.bool_]:
+    """Read as a polygon's second point, a box's sides lie far from the other points."""
+    points = table[:, : table.shape[1] // 2 * 2].reshape(len(table), -1, 2)
+    reach = np.linalg.norm(points - points[:, :1], axis=2) * points.any(2)  # 0, 0 is a keypoint that is not seen
+    is_far: NDArray[np.bool_] = reach[:, 1] > 2 * reach[:, 2:].max(1)
+    return is_far
+
+
+def _are_convex(corners: NDArray[np.float64]) -> bool:
+    edges = np.roll(corners, -1, 1) - corners
+    following = np.roll(edges, -1, 1)
+    turns = edges[..., 0] * following[..., 1] - edges[..., 1] * following[..., 0]
+    return bool(((turns > 0).all(1) | (turns < 0).all(1)).all())
+
+
+def _are_turned_boxes(corners: NDArray[np.float64]) -> bool:
+    """In shares of an image that is not square, a rectangle is a parallelogram."""
+    is_parallelogram = abs(corners[:, 0] + corners[:, 2] - corners[:, 1] - corners[:, 3]).max(1) < 0.01
+    is_upright = abs(corners[:, 1] - corners[:, 0]).min(1) < 1e-6
+    return bool(is_parallelogram.mean() >= MOST and not is_upright.all())
