@@ -9,7 +9,7 @@ import numpy as np
 
 from fastdet.data.account import Account, counted
 from fastdet.data.dataset import Dataset
-from fastdet.data.splits import SPLIT_WORDS, UNSPLIT, standard_split
+from fastdet.data.splits import SPLIT_WORDS, standard_split
 
 MOST_HELD_OUT = 5000
 
@@ -51,11 +51,6 @@ class LabelledData:
         name = self._find(wanted)
         if not (name or split) and len(self.splits) == 1 and (self.path.is_file() or "train" not in self.splits):
             (name,) = self.splits
-            if name == UNSPLIT:
-                log.warning(
-                    "the data has no validation split, so all of it is scored; "
-                    "--split val scores what training holds out"
-                )
         if name:
             self._refuse_errors(name)
             self._announce(name)

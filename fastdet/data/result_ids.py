@@ -10,8 +10,8 @@ import hotcoco.mask
 import numpy as np
 from numpy.typing import NDArray
 
-from fastdet.data.coco_records import Places
 from fastdet.data.dataset import Dataset, Id
+from fastdet.data.formats.coco_records import Places
 
 # COCO's 80 classes have ids up to 90.
 COCO_IDS = [id_ for id_ in range(1, 91) if id_ not in (12, 26, 29, 30, 45, 66, 68, 69, 71, 83)]

@@ -12,8 +12,9 @@ from numpy.typing import NDArray
 
 from fastdet.data.coco_results import read_results, results_json
 from fastdet.data.dataset import Dataset, Results
-from fastdet.data.reading import read_split
+from fastdet.data.reading import read_data
 from fastdet.data.sources import File, Frame
+from fastdet.data.splits import UNSPLIT
 from fastdet.engine.files import check_writable, mark_if_new, replacing
 from fastdet.engine.lettering import KEY_FILE
 from fastdet.engine.limits import check_max_detections
@@ -55,7 +56,12 @@ def evaluate(
     if results is not None and options:
         raise ValueError(f"a results file is scored as it is, so {', '.join(options)} would have no effect")
     check_max_detections(max_detections)
-    dataset = read_split(data, split, format)
+    labelled = read_data(data, format)
+    dataset = labelled.for_scoring(split)
+    if weights is not None and not split and labelled.splits.keys() == {UNSPLIT}:
+        logging.getLogger("fastdet").warning(
+            "the data has no validation split, so all of it is scored; --split val scores what training holds out"
+        )
     if not dataset.image_ids or not dataset.class_ids:
         raise ValueError(f"{dataset.source} lists no {'categories' if dataset.image_ids else 'images'}")
     names = ["metrics.json", "precision_recall.png", "confusion.png", *["results.json"] * (results is None)]
