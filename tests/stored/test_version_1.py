@@ -68,7 +68,7 @@ def resume_with_digest(run, data, digest, model, monkeypatch):
     with safetensors.safe_open(run / "state.safetensors", "pt") as file:
         metadata = file.metadata()
     metadata["fastdet.state"] = json.dumps(json.loads(metadata["fastdet.state"]) | {"data_digest": digest})
-    safetensors.torch.save_file({}, run / "state.safetensors", metadata)
+    safetensors.torch.save_file({"unused": torch.zeros(1)}, run / "state.safetensors", metadata)
     (run / "config.yaml").write_text((run / "config.yaml").read_text().replace(inputs.MODEL, model))
 
     def stop(*_, **__):
