@@ -99,5 +99,5 @@ def test_a_runs_config_comes_back_as_it_was_written(tmp_path, chosen):
     recipe = choose_recipe(given, {}, images=10, val_images=2, is_fine_tuning=False, ranks=1)
     config = {"data": "/猫/caf\udce9", "model": "null", **dataclasses.asdict(recipe)}
     (folder := RunFolder(tmp_path / "run")).begin(config)
-    assert folder.read_config() == yaml.safe_load(folder.config.read_bytes())
+    assert folder.read_config() | {"format_version": 2} == yaml.safe_load(folder.config.read_bytes())
     assert chosen(f"train --config {folder.config}").items() >= config.items()
