@@ -44,11 +44,15 @@ class ImageIndex:
         self._inventory = inventory
         self._by_stem: dict[str, dict[str, list[str]]] = {}  # and then by folder
         self._by_route: dict[tuple[str, ...], list[str]] = defaultdict(list)  # the folders
+        self._by_ending: dict[tuple[str, ...], list[str]] = defaultdict(list)  # of their routes
         for folder, paths in inventory.images.items():
-            self._by_route[_route(folder)].append(folder)
+            self._by_route[route := _route(folder)].append(folder)
+            for start in range(len(route)):
+                self._by_ending[route[start:]].append(folder)
             for path in paths:
                 self._by_stem.setdefault(stem_key(path), {}).setdefault(folder, []).append(path)
         self._nearest = functools.cache(self._nearest_folders)
+        self.share_names = functools.cache(self._share_names)
 
     def has_namesake(self, path: str) -> bool:
         return stem_key(path.replace("\\", "/")) in self._by_stem
@@ -56,14 +60,22 @@ class ImageIndex:
     def named(self, written: str, near: str) -> list[str]:
         """Give the best candidates for a path as a label file has it, which may be another machine's."""
         written = written.replace("\\", "/")
-        paths = [path for own in self._by_stem.get(stem_key(written), {}).values() for path in own]
-        if not paths:
-            return []
-        paths = _best(paths, lambda path: -_shared_tail(path, written))
-        paths = _best(paths, lambda path: _distance(near, folder_of(path), any_split=True))
+        by_folder = self._by_stem.get(stem_key(written), {})
+        alike = self._ending_like(os.path.dirname(written)) if len(by_folder) > 1 else ()
+        paths = [path for own in [own for own in alike if own in by_folder] or by_folder for path in by_folder[own]]
+        if len(paths) > 1:
+            paths = _best(paths, lambda path: -_shared_tail(path, written))
+            expected = f"{near}/{os.path.dirname(written)}"
+            paths = _best(paths, lambda path: _distance(expected, folder_of(path), True))
         return self._told_apart([own for own in paths if _distance(near, folder_of(own), True) < math.inf], written)
 
-    def pair(self, label_files: Mapping[str, str], account: Account, preferred: Collection[str] = ()) -> Pairs:
+    def pair(
+        self,
+        label_files: Mapping[str, str],
+        account: Account,
+        preferred: Collection[str] = (),  # images, such as those that a list names
+        doubted: Collection[str] = (),  # folders of label files
+    ) -> Pairs:
         """Each label file comes with the image's name that it states, or "". Its own name is the better guide."""
         homes: dict[str, float] = {}  # for each folder of images, how near its own label files are
         for folder in set(map(folder_of, label_files)):
@@ -75,21 +87,34 @@ class ImageIndex:
             found = self._namesakes(file, stem_key(file), homes)
             if len(found) != 1:
                 found = self._candidates(file, written.replace("\\", "/"), found, homes, preferred)
-            if len(found) > 1:
+            if len(found) > 1 and (not preferred or found[0] in preferred):
                 account.error(file, None, "its image could be {} or {}; move or rename one", *found[:2])
                 account.settled.update(found)
             elif not found:
                 orphans.append(file)
             elif chosen.setdefault(found[0], file) != file:
                 rivals[found[0]].append(file)
-        self._settle_rivals(chosen, rivals, account)
+        self._settle_rivals(chosen, rivals, doubted, account)
         return Pairs(chosen, orphans)
 
     def _nearest_folders(self, folder: str) -> list[str]:
         if same := self._by_route.get(_route(folder)):
             return same
-        reachable = [own for own in self._inventory.images if _distance(folder, own) < math.inf]
-        return _best(reachable, lambda own: _distance(folder, own))
+        for candidates in self._ending_like(folder), self._inventory.images:
+            if reachable := [own for own in candidates if _distance(folder, own) < math.inf]:
+                return _best(reachable, lambda own: _distance(folder, own))
+        return []
+
+    def _ending_like(self, folder: str) -> list[str]:
+        """Give the folders whose routes end most like this one's, which spares comparing it with thousands."""
+        route = _route(folder)
+        return next(filter(None, (self._by_ending.get(route[start:]) for start in range(len(route)))), [])
+
+    def _share_names(self, first: str, second: str) -> bool:
+        """Whether most of the smaller folder's images have namesakes in the other, as masks and previews do."""
+        smaller, larger = sorted((first, second), key=lambda own: len(self._inventory.images.get(own, ())))
+        paths = self._inventory.images.get(smaller, [])
+        return sum(larger in self._by_stem[stem_key(path)] for path in paths) > len(paths) / 2
 
     def _namesakes(self, file: str, stem: str, homes: Mapping[str, float]) -> list[str]:
         if not (by_folder := self._by_stem.get(stem)):
@@ -97,8 +122,9 @@ class ImageIndex:
         folder = folder_of(file)
         if near := [path for own in self._nearest(folder) for path in by_folder.get(own, ())]:
             return near
-        # Farther away, an image is not this file's if its folder has label files of its own.
+        # Farther away, an image is not this file's if its folder has label files of its own, or repeats the near one.
         free = [own for own in by_folder if _distance(folder, own) <= homes.get(own, 1e9)]
+        free = [own for own in free if not any(self.share_names(own, home) for home in self._nearest(folder))]
         return [path for own in _best(free, lambda own: _distance(folder, own)) for path in by_folder[own]]
 
     def _candidates(
@@ -113,15 +139,19 @@ class ImageIndex:
         return self._told_apart(_best(found, lambda path: -_shared_tail(path, written)), written)
 
     def _told_apart(self, paths: list[str], written: str) -> list[str]:
+        if len(paths) < 2:
+            return paths
         exact = _best(paths, lambda path: os.path.basename(path) != os.path.basename(written))
         return list({self._inventory.real(path): path for path in sorted(exact, reverse=True)}.values())[::-1]
 
-    def _settle_rivals(self, chosen: dict[str, str], rivals: Mapping[str, list[str]], account: Account) -> None:
+    def _settle_rivals(
+        self, chosen: dict[str, str], rivals: Mapping[str, list[str]], doubted: Collection[str], account: Account
+    ) -> None:
         """An image goes with the nearest of its label files, and one in labels/ beats one beside it."""
         losers: list[str] = []
         for image, others in rivals.items():
             files = self._inventory.distinct([chosen[image], *others])
-            best = _best(files, functools.partial(_claim, image))
+            best = _best(_best(files, lambda file: folder_of(file) in doubted), functools.partial(_claim, image))
             if len(best) > 1:
                 account.error(best[1], None, "its image, {}, also goes with {}", image, best[0])
             chosen[image] = best[0]
@@ -131,7 +161,9 @@ class ImageIndex:
         lost, won = Counter(map(folder_of, losers)), Counter(map(folder_of, chosen.values() if losers else ()))
         for image in [image for image, file in chosen.items() if losers and lost[own := folder_of(file)] > won[own]]:
             losers.append(chosen.pop(image))
-        account.leave_out("label files", "another version, farther from the images", losers, is_problem=True)
+        account.leave_out("files", "not labels of this format", (own for own in losers if folder_of(own) in doubted))
+        versions = (own for own in losers if folder_of(own) not in doubted)
+        account.leave_out("label files", "another version, farther from the images", versions, is_problem=True)
 
 
 def _claim(image: str, file: str) -> tuple[float, bool, bool, bool]:
@@ -150,7 +182,7 @@ def _best(items: Iterable[str], cost: Callable[[str], Any]) -> list[str]:
 @functools.lru_cache(1 << 16)
 def _route(folder: str) -> tuple[str, ...]:
     """What tells a folder's files from others of their kind: images/Valid and val_labels have the same route."""
-    names = (re.split(r"[\W_]+", name) for name in folder.casefold().split("/"))
+    names = (re.findall(r"[^\W_]+", name) for name in folder.casefold().split("/"))
     kept = (" ".join(standard_split(word) for word in words if not _ROLES.fullmatch(word)) for words in names)
     return tuple(filter(None, kept))
 

@@ -106,11 +106,13 @@ def separate_splits(splits: dict[str, Dataset]) -> dict[str, Dataset]:
 
 
 def _report_shared_images(inventory: Inventory, splits: dict[str, Dataset], account: Account) -> None:
-    first_split: dict[str, str] = {}
+    first: dict[str, tuple[str, str]] = {}
     for name, dataset in separate_splits(splits).items():
         for path in dict.fromkeys(filter(None, dataset.paths)):
-            if (other := first_split.setdefault(inventory.real(path), name)) != name:
-                account.warn(path, None, "it is in both {} and {}, so a score on one flatters", other, name)
+            other, other_path = first.setdefault(inventory.real(path), (name, path))
+            if other != name:
+                alias = f" (as {other_path})" if other_path != path else ""
+                account.warn(path, None, "it is in both {}{} and {}, so a score on one flatters", other, alias, name)
 
 
 def _account_for_the_rest(

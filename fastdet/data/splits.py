@@ -67,15 +67,22 @@ class _Level:
         self.is_plainly_divided = len(set(map(plain_split, splits)) - {None}) > 1
 
 
+def is_class(name: str, class_names: Collection[str]) -> bool:
+    return _words(name) in map(_words, class_names)
+
+
 def _splits_among(names: set[str], classes: set[tuple[str, ...]]) -> _Level:
-    worded = {
-        name: split
-        for name in names
-        if (split := split_word(name)) and (plain_split(name) or _words(name) not in classes)
-    }
-    if len(set(worded.values())) > 1:
-        return _Level(worded)
-    return _Level({name: split for name, split in worded.items() if plain_split(name) and _words(name) not in classes})
+    worded = {name: split for name in names if (split := split_word(name))}
+    plain = {name: split for name, split in worded.items() if plain_split(name)}
+    # Many data sets have a class called train, so it takes other classes beside it to show that it is meant.
+    of_classes = {name for name in names if _words(name) in classes}
+    if len(of_classes) > len(names) / 2 and of_classes - plain.keys() and len(set(plain.values())) < 2:
+        return _Level({})
+    worded = {name: split for name, split in worded.items() if name in plain or name not in of_classes}
+    found = set(worded.values())
+    # Among other names, train_station and test_tube are chance. No ordinary name has "val" for a word.
+    is_divided = len(found) > 1 and ("val" in found or bool(plain) or len(worded) == len(names))
+    return _Level(worded if is_divided else plain)
 
 
 def _words(name: str) -> tuple[str, ...]:

@@ -86,7 +86,7 @@ def _dataset(evidence: Evidence, path: Path, content: Any, account: Account) -> 
         class_names=list(map(_class_name, categories)),
         image_ids=image_ids,
         file_names=file_names,
-        paths=find_images(evidence, str(path), path.stem.removeprefix("instances_"), file_names, account),
+        paths=find_images(evidence, str(path), file_names, account),
         sizes=sizes,
         objects=objects,
         stored_masks=[item.get("segmentation") for item in items],

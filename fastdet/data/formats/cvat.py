@@ -61,7 +61,7 @@ def _subsets(evidence: Evidence, file: str, root: Element, account: Account) -> 
         groups.setdefault(element.get("subset") or "", []).append(_image(element, file, account))
     subsets: dict[str, list[LabelledImage]] = {}
     for subset, images in groups.items():
-        paths = find_images(evidence, file, subset, [image.written for image in images], account)
+        paths = find_images(evidence, file, [image.written for image in images], account, subset)
         name = UNSPLIT if subset.lower() in ("", "default") else standard_split(subset)
         subsets.setdefault(name, []).extend(own._replace(path=path) for own, path in zip(images, paths, strict=True))
     return subsets

@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 from fastdet.data.account import Account
 from fastdet.data.formats.claim import Evidence, by_folder
+from fastdet.data.inventory import in_order
 from fastdet.data.layout import read_lines
-from fastdet.data.pairing import stem_key
-from fastdet.data.splits import SPLIT_WORDS, UNSPLIT, plain_split, splits_of
+from fastdet.data.pairing import folder_of, stem_key
+from fastdet.data.splits import SPLIT_WORDS, UNSPLIT, plain_split, splits_of, standard_split
 
 _WHOLE_SET = {"trainval", "all", "default"}  # lists that only repeat the others
 
@@ -21,54 +22,62 @@ class _List(NamedTuple):
 
 
 def split_lists(files: list[str], class_names: Collection[str]) -> dict[str, str]:
-    """Give the split of each of one folder's lists that is one. Plain names beat others."""
+    """Give the split of each of one folder's lists that is one.
+
+    VOC also has lists for each class, such as cat_train.txt, and VoTT has only those.
+    """
     stems = {file: Path(file).stem for file in files if Path(file).stem.lower() not in _WHOLE_SET}
-    named = splits_of(((stem,) for stem in stems.values()), ())
-    is_plain = any(map(plain_split, stems.values()))
-    splits = {}
+    exact = set(map(standard_split, stems.values())) & SPLIT_WORDS.keys()
+    named, splits = splits_of(((stem,) for stem in stems.values()), ()), {}
     for file, stem in stems.items():
-        # VOC also has lists for each class, such as cat_train.txt and cat_trainval.txt. VoTT has only those.
-        of_a_class = stem in class_names or stem.lower().endswith("_trainval")
-        of_a_class |= is_plain and any(stem.lower().endswith(f"_{split}") for split in SPLIT_WORDS)
-        if named[stem,] != UNSPLIT and not of_a_class:
-            splits[file] = named[stem,]
+        start, _, end = stem.rpartition("_")
+        if standard_split(stem) in exact:
+            splits[file] = standard_split(stem)
+        elif start and (end == "trainval" or (end in SPLIT_WORDS and exact)):
+            continue
+        elif start in class_names and end in SPLIT_WORDS:
+            splits[file] = end
+        elif named[stem,] != UNSPLIT and stem not in class_names:
+            splits[file] = stem if named[stem,] in exact else named[stem,]  # train_old.txt is no part of train.txt
     return splits
 
 
 def splits_by_lists(
     evidence: Evidence, images: Mapping[str, str], class_names: Collection[str], account: Account
 ) -> dict[str, list[str]] | None:
-    """Share out the label files, each given with its image. None if no list names a split."""
+    """Share out the files, each given with its image. None if no list names a split."""
+    if not (lists := sorted(_lists(evidence, class_names, account), key=lambda own: own.fills_in)):
+        return None
     by_stem: dict[str, list[str]] = {}
     for file, image in images.items():
         for stem in {stem_key(file), stem_key(image)}:
             by_stem.setdefault(stem, []).append(file)
 
-    splits, listed = dict[str, dict[str, None]](), set[str]()
-    for own in sorted(_lists(evidence, class_names), key=lambda own: own.fills_in):
-        entries = list(_entries(own.file, by_stem, account))
-        if entries and not any(files for _, _, files in entries) and not _is_in_image_sets(own.file):
+    splits, listed = dict[str, list[str]](), set[str]()
+    for own in lists:
+        entries, is_needed = list(_entries(own.file, by_stem, account)), own.split in ("train", "val")
+        if not any(files for _, _, files in entries) and not (is_needed and _is_in_image_sets(own.file)):
             continue  # some other text, by that name
         account.settled.add(own.file)
+        known = set(listed if own.fills_in else splits.get(own.split, ()))
         for number, entry, files in entries:
             if not files:
-                report = account.warn if own.split == "test" else account.error
-                report(own.file, number, "{:.80} has no usable label file", entry)
-                continue
-            file = _nearest(files, own.file, entry)
-            if not (own.fills_in and file in listed):
-                splits.setdefault(own.split, {})[file] = None
-            listed.add(file)
+                report = account.error if is_needed else account.warn
+                report(own.file, number, "{:.80} has no usable label file or no image", entry)
+            elif (file := _nearest(files, own.file, entry)) not in known:
+                splits.setdefault(own.split, []).append(file)
+                listed.add(file)
     if not listed:
         return None
     unlisted = [file for file in images if file not in listed]
     account.leave_out("images", "in no split's list", (images[file] for file in unlisted), is_problem=True)
-    return {split: list(files) for split, files in splits.items()}
+    return splits
 
 
-def _lists(evidence: Evidence, class_names: Collection[str]) -> Iterator[_List]:
+def _lists(evidence: Evidence, class_names: Collection[str], account: Account) -> Iterator[_List]:
     """VOCdevkit has a set for each year. In each, trainval serves where train is missing."""
-    texts = evidence.inventory.distinct(evidence.inventory.label_files(".txt"))
+    inventory = evidence.inventory
+    texts = inventory.distinct(in_order(file for file in inventory.labels[".txt"] if file not in account.settled))
     files = list(filter(_is_in_image_sets, texts))
     files = files or [
         file for file in texts if "/imagesets/" not in file.lower() and not evidence.index.has_namesake(file)
@@ -81,7 +90,7 @@ def _lists(evidence: Evidence, class_names: Collection[str]) -> Iterator[_List]:
 
 
 def _is_in_image_sets(file: str) -> bool:
-    return Path(file).parent.name.lower() in ("main", "imagesets")
+    return folder_of(file).lower().endswith(("/main", "/imagesets"))
 
 
 def _entries(file: str, by_stem: Mapping[str, list[str]], account: Account) -> Iterator[tuple[int, str, list[str]]]:

@@ -8,7 +8,7 @@ from pathlib import Path
 from fastdet.data.account import Account
 from fastdet.data.inventory import Inventory
 from fastdet.data.pairing import folder_of
-from fastdet.data.splits import UNSPLIT, Place, split_word, splits_of
+from fastdet.data.splits import UNSPLIT, Place, is_class, plain_split, split_word, splits_of
 
 
 def splits_by_folders(
@@ -41,7 +41,7 @@ def names_of_files(inventory: Inventory, files: list[str], class_names: Collecti
         stem = place[-1].removeprefix("instances_")
         if (name := split_of[place]) in (UNSPLIT, place[-1]):
             own = stem if stems[place[-1]] == 1 else _distinguishing(place, list(places.values()))
-            word = split_word(stem) if stem not in class_names else None
+            word = split_word(stem) if plain_split(stem) or not is_class(stem, class_names) else None
             name = word or (own if len(files) > 1 else UNSPLIT)
         names[file] = name
     sharers = Counter(names.values())

@@ -2,10 +2,12 @@
 
 import os
 from collections import Counter
+from collections.abc import Collection
 from pathlib import Path
 
 from fastdet.data.account import Account
 from fastdet.data.formats.claim import SAMPLE, Claim, Evidence, Reading, by_folder
+from fastdet.data.pairing import folder_of
 
 
 def set_wide_files(evidence: Evidence, suffix: str) -> list[str]:
@@ -20,8 +22,11 @@ def claim_of(reading: Reading, files: list[str]) -> Claim:
     return Claim(len(images), files, lambda: reading)
 
 
-def find_images(evidence: Evidence, file: str, split: str, names: list[str], account: Account) -> list[str | None]:
-    """Look where the tools put them, and then anywhere. `split` is the name that their folder may have."""
+def find_images(
+    evidence: Evidence, file: str, names: list[str], account: Account, subset: str = ""
+) -> list[str | None]:
+    """Look where the tools put them, and then anywhere. Their folder may be named for their subset, or for the file."""
+    split = subset or Path(file).stem.removeprefix("instances_")
     written, folders = [name.replace("\\", "/") for name in names], _usual_folders(Path(file), split)
     found = [next(filter(os.path.isfile, _places(name, folders)), None) for name in written]
     near = os.path.join(os.path.dirname(file), split)
@@ -35,7 +40,27 @@ def find_images(evidence: Evidence, file: str, split: str, names: list[str], acc
             account.error(file, None, "its image {} could be {} or {}", names[place], *paths[:2])
         if paths and sharers[paths[0]] == 1:
             found[place] = paths[0]
+    for place in _stand_ins(evidence, found, written, searched):
+        found[place] = None
     return found
+
+
+def _stand_ins(evidence: Evidence, found: list[str | None], written: list[str], searched: Collection[int]) -> list[int]:
+    """Where an image is missing, its name alone may lead to its mask, or to another split's image of that number."""
+    if not searched:
+        return []
+    # The folder from which each name is written.
+    bases = {
+        place: folder_of(path).removesuffix(f"/{os.path.dirname(written[place])}")
+        for place, path in enumerate(found)
+        if path
+    }
+    return [
+        place
+        for home, _ in Counter(bases.values()).most_common(1)
+        for place in searched
+        if bases.get(place, home) != home and evidence.index.share_names(bases[place], home)
+    ]
 
 
 def _usual_folders(file: Path, split: str) -> list[str]:

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path, PureWindowsPath
 
 import numpy as np
@@ -10,7 +10,7 @@ import numpy as np
 from fastdet.data.account import Account
 from fastdet.data.dataset import RELATIVE, Dataset, Objects, ids_of
 from fastdet.data.formats.claim import Claim, Evidence, Reading, by_folder, sample_of
-from fastdet.data.formats.lists import split_lists
+from fastdet.data.formats.lists import split_lists, splits_by_lists
 from fastdet.data.formats.places import splits_by_folders
 from fastdet.data.formats.relocation import Relocator
 from fastdet.data.formats.yolo_description import Description, find_description, is_description
@@ -23,6 +23,7 @@ from fastdet.data.splits import SPLIT_WORDS, plain_split, standard_split
 
 _LAST_IMAGES = re.compile(r"(?i)(.*/)(?:jpeg)?images(/.*|)")
 _BACKGROUNDS = re.compile(r"(?i)backgrounds?|bg|negatives?|neg|empty")
+_SPLIT_LISTS = tuple(f"/{word}.txt" for words in SPLIT_WORDS.values() for word in words.split("|"))
 
 Splits = dict[str, list[str]]  # their images
 
@@ -37,21 +38,33 @@ def survey(evidence: Evidence) -> Claim | None:
     listed = _described_splits(inventory, description, account)
     if not listed or any(images[0].startswith(f"{inventory.root}/") for images in listed.values() if images):
         inventory.add(inventory.root)
-    texts = [file for file in in_order(inventory.labels[".txt"]) if file not in account.settled]
-    lists = [file for file in texts if _lists_images(evidence, file)]
+    lists = [file for file in _unsettled_texts(inventory, account) if _lists_images(evidence, file)]
     listed = listed or _splits_of_lists(inventory, description, lists, account)
 
-    label_files = dict.fromkeys((file for file in texts if file not in lists), "")
-    pairs = evidence.index.pair(label_files, account, {image for images in listed.values() for image in images})
+    texts = by_folder(file for file in _unsettled_texts(inventory, account) if file not in lists)
+    shares = {folder: _share_of_rows(own) for folder, own in texts.items()}
+    pairs = evidence.index.pair(
+        {file: "" for own in texts.values() for file in own},
+        account,
+        preferred={image for images in listed.values() for image in images},
+        doubted={folder for folder, share in shares.items() if not share},
+    )
     pairs = pairs._replace(orphans=list(filter(looks_like_rows, pairs.orphans)))
-    explained = 0.0
-    for own in by_folder(pairs.label_files.values()).values():
-        verdicts = [verdict for verdict in map(looks_like_rows, sample_of(own)) if verdict is not None]
-        explained += len(own) * (sum(verdicts) / len(verdicts) if verdicts else 1)
+    explained = sum(len(own) * shares[folder] for folder, own in by_folder(pairs.label_files.values()).items())
     if not (explained or pairs.orphans or description.file or account.problems):
         return None
     files = [*pairs.label_files.values(), *pairs.orphans]
     return Claim(round(explained), files, lambda: _read(evidence, description, listed, pairs, account))
+
+
+def _unsettled_texts(inventory: Inventory, account: Account) -> list[str]:
+    return in_order(file for file in inventory.labels[".txt"] if file not in account.settled)
+
+
+def _share_of_rows(files: list[str]) -> float:
+    """Of one folder's text files, the share that hold rows. Empty ones may be backgrounds'."""
+    verdicts = [verdict for verdict in map(looks_like_rows, sample_of(files)) if verdict is not None]
+    return sum(verdicts) / len(verdicts) if verdicts else 1
 
 
 def _read(evidence: Evidence, description: Description, listed: Splits, pairs: Pairs, account: Account) -> Reading:
@@ -63,17 +76,12 @@ def _read(evidence: Evidence, description: Description, listed: Splits, pairs: P
     if not (label_files or pairs.orphans or account.problems):
         account.error(source, None, "it has no label files, in labels/ or beside the images")
 
-    splits = listed or splits_by_folders(
-        inventory,
-        {image: label_files.get(image, "") for image in _with_backgrounds(inventory, label_files)},
-        description.names.values(),
-        account,
-    )
+    account.settled.update(label_files.values())
+    splits = listed or _undescribed_splits(evidence, label_files, description.names.values(), account)
     images = list(dict.fromkeys(image for own in splits.values() for image in own))
     account.leave_out(
         "images", "in no split's list", sorted(label_files.keys() - images if listed else ()), is_problem=True
     )
-    account.settled.update(label_files.values())
     for folder, own in by_folder(images).items():
         if label_files and label_files.keys().isdisjoint(own) and not _BACKGROUNDS.fullmatch(os.path.basename(folder)):
             account.warn(folder, None, "none of its images has a label file, so all count as empty")
@@ -94,6 +102,17 @@ def _read(evidence: Evidence, description: Description, listed: Splits, pairs: P
         for split, own in splits.items()
     }
     return Reading(datasets, account, meaning)
+
+
+def _undescribed_splits(
+    evidence: Evidence, label_files: dict[str, str], class_names: Collection[str], account: Account
+) -> Splits:
+    """By lists of bare names, such as VOC's, or else by folders."""
+    images = _with_backgrounds(evidence.inventory, label_files)
+    listed = splits_by_lists(evidence, dict(zip(images, images, strict=True)), class_names, account)
+    return listed or splits_by_folders(
+        evidence.inventory, {image: label_files.get(image, "") for image in images}, class_names, account
+    )
 
 
 def _numbers_as_names(rows: Rows, source: str, account: Account) -> dict[int, str]:
@@ -161,10 +180,7 @@ def _described_splits(inventory: Inventory, description: Description, account: A
 
 def _lists_images(evidence: Evidence, file: str) -> bool:
     """A photo of a train has a label file called train.txt, so the content decides."""
-    is_a_split = (
-        len(name := file[file.rfind("/") + 1 : -4]) <= len("validation") and standard_split(name) in SPLIT_WORDS
-    )
-    if not is_a_split and evidence.index.has_namesake(file):
+    if not file.lower().endswith(_SPLIT_LISTS) and evidence.index.has_namesake(file):
         return False
     first = head_of(file).strip().splitlines()[:2]
     return any(

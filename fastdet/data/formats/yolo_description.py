@@ -1,8 +1,10 @@
 """What describes a YOLO data set: a YAML file, Darknet's .data, or a list of class names."""
 
 import dataclasses
+import itertools
 import os
 import re
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
@@ -34,7 +36,7 @@ def is_description(file: str) -> bool:
 
 
 def find_description(inventory: Inventory, account: Account) -> Description:
-    """A YAML file comes before a .data, and that before a class list; and of one kind, the highest up."""
+    """The highest up counts; and there, a YAML file before a .data, and that before a class list."""
     if inventory.given:
         return _read(inventory.given, account) or Description()
     yamls = [*inventory.label_files(".yaml"), *inventory.label_files(".yml")]
@@ -45,33 +47,38 @@ def find_description(inventory: Inventory, account: Account) -> Description:
         for file in inventory.labels[suffix]
         if _CLASS_LIST.search(file)
     ]
-    for files in described, inventory.label_files(".data"), sorted(lists):
-        found = filter(None, (_read(file, account) for file in inventory.distinct(files)))
-        if ranked := sorted(found, key=lambda own: str(own.file).count("/")):
-            return _agreed(ranked, account)
-    return Description()
-
-
-def _agreed(ranked: list[Description], account: Account) -> Description:
-    """labelImg leaves a class list in every folder, as long as it was at that time."""
-    first = ranked[0]
-    depth = str(first.file).count("/")
-    chosen = max((own for own in ranked if str(own.file).count("/") == depth), key=lambda own: len(own.names))
-    for other in ranked:
-        shorter, longer = sorted((chosen.names, other.names), key=len)
-        if other is chosen:
-            continue
-        if other.splits != chosen.splits and str(other.file).count("/") == depth:
-            account.error(str(other.file), None, "it describes the data, and so does {}; give one as DATA", chosen.file)
-        elif not shorter.items() <= longer.items():
-            account.error(
-                str(other.file), None, "it numbers the classes otherwise than {}; give one as DATA", chosen.file
-            )
-        elif other.splits and os.path.dirname(str(other.file)) != os.path.dirname(str(chosen.file)):
-            account.leave_out(
-                "descriptions", "another one counts", [str(other.file)], is_problem=other.splits != chosen.splits
-            )
+    ranks = defaultdict[tuple[int, int], list[Description]](list)
+    for kind, files in enumerate([described, inventory.label_files(".data"), sorted(lists)]):
+        for file in inventory.distinct(files):
+            # A fault in one that does not count is no reason to stop.
+            is_outranked = bool(ranks) and min(ranks) < (file.count("/"), kind)
+            if found := _read(file, Account() if is_outranked else account):
+                ranks[file.count("/"), kind].append(found)
+    if not ranks:
+        return Description()
+    chosen = _agreed(ranks.pop(min(ranks)), account)
+    for other in itertools.chain.from_iterable(ranks.values()):
+        if not _number_alike(chosen, other):
+            account.warn(str(other.file), None, "it numbers the classes otherwise than {}, which counts", chosen.file)
+        if other.file not in account.settled or other.splits:
+            account.leave_out("descriptions", "another one counts", [str(other.file)], is_problem=bool(other.splits))
     return chosen
+
+
+def _agreed(equals: list[Description], account: Account) -> Description:
+    """labelImg leaves a class list in every folder, as long as it was at that time."""
+    chosen = max(equals, key=lambda own: len(own.names))
+    for other in equals:
+        if other.splits != chosen.splits:
+            account.error(str(other.file), None, "it describes the data, and so does {}; give one as DATA", chosen.file)
+        elif not _number_alike(chosen, other):
+            message = "it numbers the classes otherwise than {}; give one as DATA"
+            account.error(str(other.file), None, message, chosen.file)
+    return chosen
+
+
+def _number_alike(first: Description, second: Description) -> bool:
+    return all(first.names[number] == second.names[number] for number in first.names.keys() & second.names)
 
 
 def _read(file: str, account: Account) -> Description | None:

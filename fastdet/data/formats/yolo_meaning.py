@@ -70,15 +70,15 @@ def _box_with_more(table: Table, *, are_alone: bool) -> Meaning | None:
     if is_tracked and (fits.mean() >= MOST or rest.max() >= 2):
         return Meaning("boxes with a score and a track's id", lengths=(4, 5, 6), unused="trailing numbers")
     flags = rest[:, 2 : count - count % 3 : 3]
-    if flags.size and np.isin(flags, (0, 1, 2)).all() and (fits.mean() >= MOST or flags.max() == 2):
+    # A polygon along the image's edge has 0 and 1 there too, but no flag is 2 by chance.
+    are_flags = flags.size and np.isin(flags, (0, 1, 2)).all()
+    if are_flags and (flags.max() == 2 or (fits.mean() >= MOST and _has_points_inside(table, 3))):
         return _keypoints(4 + count - count % 3)
     if fits.mean() < MOST or (count == 4 and _are_convex(table.reshape(-1, 4, 2)) and not _spikes(table).any()):
         return None
 
     for step in 2, 3:  # without flags, or with a confidence in their place
-        points = rest[:, : count - count % step].reshape(len(rest), -1, step)[..., :2]
-        is_inside = (abs(points - centres[:, None]) <= sides[:, None] / 2 + SLACK).all(2) | ~points.any(2)
-        if not points.size or (is_inside.mean(1) >= MOST).mean() < MOST:
+        if not _has_points_inside(table, step):
             continue
         if step == 3 or _spikes(table).mean() >= 0.5:
             return _keypoints(4 + count - count % step)
@@ -87,6 +87,15 @@ def _box_with_more(table: Table, *, are_alone: bool) -> Meaning | None:
                 "its rows could be polygons, or boxes with keypoints; pass --format yolo-polygon or --format yolo-pose"
             )
     return None
+
+
+def _has_points_inside(table: Table, step: int) -> bool:
+    """Whether the rows are boxes, then points in them of `step` numbers each. 0, 0 is a point that is not seen."""
+    if not (count := (table.shape[1] - 4) // step):
+        return False
+    points = table[:, 4 : 4 + count * step].reshape(len(table), count, step)[..., :2]
+    is_inside = (abs(points - table[:, None, :2]) <= table[:, None, 2:4] / 2 + SLACK).all(2) | ~points.any(2)
+    return bool((is_inside.mean(1) >= MOST).mean() >= MOST)
 
 
 def _polygons(table: Table, lengths: NDArray[np.int64], last: NDArray[np.float64]) -> Meaning:
