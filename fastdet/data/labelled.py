@@ -7,11 +7,13 @@ from pathlib import Path
 
 import numpy as np
 
+from fastdet.contract.split import BY_POSITION, RecordedSplit
 from fastdet.data.account import Account, counted
 from fastdet.data.dataset import Dataset
-from fastdet.data.splits import SPLIT_WORDS, standard_split
+from fastdet.data.holdout import as_recorded, divided, was_trained_on
+from fastdet.data.splits import SPLIT_WORDS, UNSPLIT, standard_split
 
-MOST_HELD_OUT = 5000
+HELD_OUT = "held-out"  # as a split to score
 
 
 class LabelledData:
@@ -26,8 +28,13 @@ class LabelledData:
             crowds = int(dataset.objects.is_crowd.sum())
             account.leave_out_part("crowd regions", "neither learned nor missed", dataset.source, crowds)
 
-    def for_training(self, *, quiet: bool = False) -> tuple[Dataset, Dataset, bool]:
-        """Give the training and validation splits, and whether the second was cut from the first."""
+    def for_training(self) -> tuple[Dataset, Dataset, bool]:
+        """Give a new run's training and validation splits, and whether the second was cut from the first."""
+        training, validation = self.training_splits()
+        return (*divided(training, None)[:2], True) if validation is None else (training, validation.in_pixels(), False)
+
+    def training_splits(self, *, quiet: bool = False) -> tuple[Dataset, Dataset | None]:
+        """Give the training split, and the validation split if there is one."""
         name, val_name = self._training_split(), self._find("val")
         val_name = val_name if val_name != name else None
         self._refuse_errors(name, val_name)
@@ -38,32 +45,62 @@ class LabelledData:
             raise ValueError(f"the validation split of {self.path} has no objects")
         if not quiet:
             self._announce(name, val_name)
-        if val_name:
-            return train, self.splits[val_name].in_pixels(), False
-        # The seed is fixed, so that runs with other seeds are scored on the same images.
-        order = np.random.default_rng(0).permutation(count := len(train.image_ids))
-        held_out = min(max(count // 5, 1), MOST_HELD_OUT)
-        return train.subset(order[held_out:] if count > 1 else order), train.subset(order[:held_out]).in_pixels(), True
+        return train, self.splits[val_name] if val_name else None
 
-    def for_scoring(self, split: str | None = None) -> Dataset:
-        """Give one split in pixels. Where there is no validation split, "val" is what training holds out."""
-        log, wanted = logging.getLogger("fastdet"), standard_split(split or "val")
+    def for_scoring(
+        self, split: str | None = None, record: RecordedSplit = None, *, has_weights: bool = False
+    ) -> Dataset:
+        """Give one split in pixels. Without a validation split, give what weights with `record` never trained on."""
+        wanted, trainable = standard_split(split or "val"), self._trainable()
         name = self._find(wanted)
-        if not (name or split) and len(self.splits) == 1 and (self.path.is_file() or "train" not in self.splits):
-            (name,) = self.splits
-        if name:
-            self._refuse_errors(name)
-            self._announce(name)
-            return self._scored[name].in_pixels()
-        if wanted != "val" or len(self._trainable()) != 1:
+        is_implied = wanted == "val" or (not name and wanted in (UNSPLIT, HELD_OUT))
+        is_undivided = is_implied and len(trainable) == 1 and self._find("val") in (None, trainable[0])
+        if is_undivided:
+            name = trainable[0]
+        if not name:
             self._refuse_errors()
             raise ValueError(
                 f"{self.path} has no split {split or 'val'!r}; give --split, one of {', '.join(self.splits)}"
             )
-        dataset = self.for_training()[1]
-        count = len(dataset.image_ids)
-        log.warning("the data has no validation split, so the %d images that training holds out are scored", count)
-        return dataset
+        self._refuse_errors(name)
+        self._announce(name)
+        if is_undivided and wanted != UNSPLIT:
+            asks_for_part = wanted == HELD_OUT or bool(split and name != "val")
+            is_training_folder = name == "train" and not self.path.is_file()
+            part = self._untrained(name, record, asks_for_part or (is_training_folder and not has_weights))
+            if part is not None:
+                return part
+        elif wanted in ("val", "test") and (trained := int(was_trained_on(self.splits[name], record).sum())):
+            _warn("the weights were trained on %d images of the split %s, so its score flatters", trained, name)
+        return self._scored[name].in_pixels()
+
+    def _untrained(self, name: str, record: RecordedSplit, asks_for_part: bool) -> Dataset | None:
+        """Give what is fair to score of the split that training takes, or None if that is all of it."""
+        dataset = self.splits[name]
+        is_trained, count = was_trained_on(dataset, record), len(dataset.paths)
+        whole = f"--split {UNSPLIT} scores all {count}"
+        if is_trained.all() and count:
+            raise ValueError(f"the weights were trained on every image of {self.path}; give other data, or {whole}")
+        if is_trained.any():
+            part, which = dataset.subset(np.flatnonzero(~is_trained)).in_pixels(), "the weights were not trained on"
+        elif record == BY_POSITION and (asks_for_part or name not in ("val", "test")):
+            part = as_recorded(dataset, None, record)[1]
+            which = "runs of format version 1 held out, if no image was added or removed since,"
+        elif asks_for_part and count:
+            part, which = divided(dataset, None).validation, "training holds out"
+        else:
+            if record == BY_POSITION:
+                _warn("the weights do not say what they were trained on; if on this data, pass --split %s", HELD_OUT)
+            elif name not in ("val", "test"):
+                _warn("the data has no validation split, so all of it is scored; --split val is what train holds out")
+            return None
+        _warn(
+            "the data has no separate validation split, so the %d images that %s are scored; %s",
+            len(part.paths),
+            which,
+            whole,
+        )
+        return part
 
     def summary(self, *used: str | None) -> str:
         """Say what was read and what was left out. Other splits than those `used` are left out too."""
@@ -114,3 +151,7 @@ class LabelledData:
         """Those in the annotation file of a split that goes unused do not count."""
         needed = {self.splits[name].source for name in used if name}
         self.account.refuse_errors({own.source for own in self.splits.values()} - needed if needed else ())
+
+
+def _warn(message: str, *values: object) -> None:
+    logging.getLogger("fastdet").warning(message, *values)

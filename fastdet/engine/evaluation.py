@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fastdet.contract.split import BY_POSITION, RecordedSplit
 from fastdet.data.coco_results import read_results, results_json
 from fastdet.data.dataset import Dataset, Results
+from fastdet.data.labelled import LabelledData
 from fastdet.data.reading import read_data
 from fastdet.data.sources import File, Frame
-from fastdet.data.splits import UNSPLIT
 from fastdet.engine.files import check_writable, mark_if_new, replacing
 from fastdet.engine.lettering import KEY_FILE
 from fastdet.engine.limits import check_max_detections
@@ -46,7 +47,7 @@ def evaluate(
         data: A folder or file of labels, in any format that fastdet reads.
         format: coco, yolo, voc, labelme or cvat, where DATA has several; or yolo-box, yolo-polygon or yolo-pose.
         results: A COCO results file to score, in place of running any weights.
-        split: Which split of a folder to use; by default val. Without one, val is what train holds out.
+        split: Which split of a folder to use; by default val, or else what the weights were not trained on; or all.
         max_detections: The most that count for each image and class; a two-stage model keeps no more in an image.
         out: The folder for the metrics, the plots and the results file; the command makes a new one in runs/.
         overwrite: Replace what an earlier run left in the folder.
@@ -57,11 +58,9 @@ def evaluate(
         raise ValueError(f"a results file is scored as it is, so {', '.join(options)} would have no effect")
     check_max_detections(max_detections)
     labelled = read_data(data, format)
-    dataset = labelled.for_scoring(split)
-    if weights is not None and not split and labelled.splits.keys() == {UNSPLIT}:
-        logging.getLogger("fastdet").warning(
-            "the data has no validation split, so all of it is scored; --split val scores what training holds out"
-        )
+    predictor = None if weights is None else Predictor(weights, max_detections=max_detections, **options)
+    record = _record(predictor.description, labelled, is_renamed="names" in options) if predictor else None
+    dataset = labelled.for_scoring(split, record, has_weights=predictor is not None)
     if not dataset.image_ids or not dataset.class_ids:
         raise ValueError(f"{dataset.source} lists no {'categories' if dataset.image_ids else 'images'}")
     names = ["metrics.json", "precision_recall.png", "confusion.png", *["results.json"] * (results is None)]
@@ -71,8 +70,8 @@ def evaluate(
 
     found = (
         read_results(str(results), dataset)
-        if weights is None
-        else detect_all(dataset, weights, range(len(dataset.image_ids)), max_detections, options)
+        if predictor is None
+        else _detect(dataset, predictor, range(len(dataset.image_ids)), max_detections, options)
     )
     evaluation = score(dataset, found, max_detections)
     if paths:
@@ -81,9 +80,18 @@ def evaluate(
     return evaluation
 
 
+def _record(description: Description, data: LabelledData, *, is_renamed: bool) -> RecordedSplit:
+    """Weights of format version 1 have their data's classes, so with other classes they never saw this data."""
+    has_same_classes = any(list(description.class_names) == own.class_names for own in data.splits.values())
+    return None if description.split == BY_POSITION and not (has_same_classes or is_renamed) else description.split
+
+
 def detect_all(dataset: Dataset, weights: Weights, images: range, limit: int, options: dict[str, Any]) -> Results:
+    return _detect(dataset, Predictor(weights, max_detections=limit, **options), images, limit, options)
+
+
+def _detect(dataset: Dataset, predictor: Predictor, images: range, limit: int, options: dict[str, Any]) -> Results:
     paths = dataset.image_paths()
-    predictor = Predictor(weights, max_detections=limit, **options)
     # The limit is for each class, so an image may need more. With two stages, each costs a pass of a head.
     if not entry_of(predictor.description.model).is_two_stage:
         predictor.options["max_detections"] = min(10 * max(limit, 100), predictor.most_detections)

@@ -9,8 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from fastdet.contract.split import RecordedSplit
 from fastdet.data.account import Account
 from fastdet.data.dataset import Dataset
+from fastdet.data.holdout import as_recorded, divided
 from fastdet.data.labelled import LabelledData
 from fastdet.data.masks import as_json
 from fastdet.data.reading import FORMATS, read_data
@@ -18,18 +20,30 @@ from fastdet.engine.run_folder import State
 from fastdet.models.catalogue import entry_of
 
 
-def read_run_data(given: dict[str, Any], state: State | None, folder: Path, *, quiet: bool) -> tuple[Dataset, Dataset]:
-    """Give the training and validation splits."""
+def read_run_data(
+    given: dict[str, Any], state: State | None, folder: Path, start: RecordedSplit, *, quiet: bool
+) -> tuple[Dataset, Dataset, RecordedSplit]:
+    """Give the training and validation splits, and the record for the weights. `start` is the starting weights'."""
     data = _as_it_began(given, state, folder) if state else read_data(given["data"], given.get("format"))
-    training, validation, is_held_out = data.for_training(quiet=quiet)
+    splits, log = data.training_splits(quiet=quiet), logging.getLogger("fastdet")
+    record: RecordedSplit
+    if state:
+        record, flattering = state.description.split, 0
+        training, validation = as_recorded(*splits, record)
+    else:
+        training, validation, record, flattering = divided(*splits, start)
     validation.image_paths()
-    if is_held_out and not quiet:
-        logging.getLogger("fastdet").warning(
-            "the data has no validation split, so a seeded one of %d images is held out, and %d are trained on",
-            len(validation.image_ids),
-            len(training.image_ids),
+    counts = len(validation.image_ids), len(training.image_ids)
+    if splits[1] is None and not quiet:
+        log.warning("the data has no validation split, so %d images are held out, and %d are trained on", *counts)
+    if flattering and not quiet:
+        log.warning(
+            "%d of the %d validation images are trained on, here or by the starting weights, so their AP flatters; "
+            "validate on other images",
+            flattering,
+            counts[0],
         )
-    return training, validation
+    return training, validation, record
 
 
 def _as_it_began(given: dict[str, Any], state: State, folder: Path) -> LabelledData:
@@ -38,7 +52,8 @@ def _as_it_began(given: dict[str, Any], state: State, folder: Path) -> LabelledD
     for format in [given["format"]] if given.get("format") else [None, *FORMATS, "yolo-polygon"]:
         try:
             data = read_data(given["data"], format)
-            if labels_digest(*data.for_training(quiet=True)[:2], has_masks) == state.data_digest:
+            sides = as_recorded(*data.training_splits(quiet=True), state.description.split)
+            if labels_digest(*sides, has_masks) == state.data_digest:
                 return data
         except ValueError as error:
             cause = f": {error}" if format == given.get("format") else cause

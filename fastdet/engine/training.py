@@ -132,8 +132,9 @@ def _work(given: dict[str, Any], folder: RunFolder, execution: _Execution, rank:
 
 def _prepare(given: dict[str, Any], folder: RunFolder, execution: _Execution, rank: ranks.Rank) -> tuple[Loop, History]:
     state = folder.read_state()
-    training, validation = read_run_data(given, state, folder.path, quiet=rank.number != 0)
     start = _starting_weights(given["weights"], given.get("model")) if given.get("weights") and not state else None
+    earlier = start.description.split if start else None
+    training, validation, split = read_run_data(given, state, folder.path, earlier, quiet=rank.number != 0)
     model = given.get("model", start.description.model if start else "yolox-s")
     if execution.compile and entry_of(model).is_two_stage:
         raise ValueError(
@@ -158,6 +159,7 @@ def _prepare(given: dict[str, Any], folder: RunFolder, execution: _Execution, ra
     detector = _detector(model, given.get("backbone"), start, state, training, recipe)
     if not state:
         _set_pixel_range(detector, training, rank)
+        detector.description = dataclasses.replace(detector.description, split=split)
     learner = Learner(detector, recipe, rank.device, compile=execution.compile)
     if (cache := execution.cache) is None:
         cache = counts[0] * recipe.sides[0] * recipe.sides[1] * 3 <= AUTOMATIC_CACHE_BYTES

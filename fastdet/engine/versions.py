@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
 from fastdet.contract.pixels import BIT_DEPTH
+from fastdet.contract.split import BY_POSITION
 
 FORMAT_VERSION = 2
 VERSION_KEY = "format_version"
@@ -16,6 +17,7 @@ Kind = Literal["description", "state", "config"]
 
 
 def _description_from_1(fields: Fields) -> Fields:
+    fields = fields | {"split": BY_POSITION}
     return fields | {"preprocessing": fields["preprocessing"] | {"pixel_range": BIT_DEPTH}}
 
 

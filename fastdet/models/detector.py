@@ -14,6 +14,7 @@ from fastdet.contract.assignment import PerImage
 from fastdet.contract.common import shape_text
 from fastdet.contract.pixels import PERCENTILES, PixelRange
 from fastdet.contract.postprocess import Detections
+from fastdet.contract.split import RecordedSplit
 
 STRIDE = 32  # the coarsest that any backbone reaches
 
@@ -45,6 +46,7 @@ class Description:
     preprocessing: Preprocessing
     score_threshold: float
     iou_threshold: float
+    split: RecordedSplit = None
 
     @property
     def is_unnamed(self) -> bool:

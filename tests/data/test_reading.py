@@ -43,7 +43,7 @@ def test_every_format_gives_the_same_boxes_clipped_and_with_their_splits(tmp_pat
 def test_without_a_validation_split_a_fifth_is_held_out(tmp_path, write):
     write(tmp_path, list(map(shapes.rows_of, range(10))))
     train, validation, is_held_out = read_for_training(tmp_path)
-    assert (len(train.image_ids), len(validation.image_ids), is_held_out) == (8, 2, True)
+    assert (len(train.image_ids) + len(validation.image_ids), is_held_out) == (10, True)
     assert not set(train.file_names) & set(validation.file_names)
     assert read_for_training(tmp_path)[1].file_names == validation.file_names
     for dataset in train, validation:
