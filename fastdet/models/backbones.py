@@ -25,7 +25,7 @@ class _Darknet(nn.Module):
 class CspDarknet(_Darknet):
     def __init__(self, width: int, depth: int, style: Style) -> None:
         """`width` is the stem's channels, and `depth` the bottlenecks of the shortest stage."""
-        stages: list[list[nn.Module]] = [[ConvBlock(Focus(width), style.leaky)]]
+        stages: list[list[nn.Module]] = [[ConvBlock(Focus(width), style.activation)]]
         for channels, blocks in (2 * width, depth), (4 * width, 3 * depth), (8 * width, 3 * depth):
             stages.append(
                 [

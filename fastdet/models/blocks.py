@@ -1,29 +1,41 @@
 """Layers that backbones, necks and heads share."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import conv2d, max_pool2d, silu
 
+from fastdet.contract.common import check_choice
 from fastdet.models.winograd import Conv1x1, Conv3x3
 
 
-class _Silu(nn.Module):
+class Silu(nn.Module):
     """In place, unless it needs a gradient: autograd would then copy the input first."""
 
     def forward(self, x: Tensor) -> Tensor:
         return silu(x, inplace=not x.requires_grad)
 
 
-class ConvBlock(nn.Module):
-    """A convolution, batch norm, and SiLU or LeakyReLU."""
+# Under YOLOX's names for them.
+ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
+    "silu": Silu,
+    "relu": partial(nn.ReLU, inplace=True),
+    "lrelu": partial(nn.LeakyReLU, 0.1, inplace=True),
+}
 
-    def __init__(self, conv: nn.Conv2d, leaky: bool) -> None:
+
+class ConvBlock(nn.Module):
+    """A convolution, batch norm, and an activation."""
+
+    def __init__(self, conv: nn.Conv2d, activation: str) -> None:
         super().__init__()
+        check_choice("activation", activation, ACTIVATIONS)
         self.conv = conv
         self.norm = nn.BatchNorm2d(conv.out_channels, eps=1e-3, momentum=0.03)
-        self.activation = nn.LeakyReLU(0.1, inplace=True) if leaky else _Silu()
+        self.activation = ACTIVATIONS[activation]()
 
     def forward(self, x: Tensor) -> Tensor:
         y: Tensor = self.activation(self.norm(self.conv(x)))
@@ -34,18 +46,18 @@ class Style(NamedTuple):
     """Makes a model's convolutions."""
 
     depthwise: bool = False
-    leaky: bool = False
+    activation: str = "silu"
 
     def pointwise(self, inputs: int, outputs: int) -> ConvBlock:
-        return ConvBlock(Conv1x1(inputs, outputs, bias=False), self.leaky)
+        return ConvBlock(Conv1x1(inputs, outputs, bias=False), self.activation)
 
     def spatial(self, inputs: int, outputs: int, stride: int = 1) -> nn.Module:
         if self.depthwise:
             return nn.Sequential(
-                ConvBlock(nn.Conv2d(inputs, inputs, 3, stride, 1, groups=inputs, bias=False), self.leaky),
+                ConvBlock(nn.Conv2d(inputs, inputs, 3, stride, 1, groups=inputs, bias=False), self.activation),
                 self.pointwise(inputs, outputs),
             )
-        return ConvBlock(Conv3x3(inputs, outputs, stride, bias=False), self.leaky)
+        return ConvBlock(Conv3x3(inputs, outputs, stride, bias=False), self.activation)
 
 
 class Bottleneck(nn.Module):

@@ -19,7 +19,7 @@ WIDTH = 512
 
 class YoloV1(DenseDetector):
     def __init__(self, classes: int, *, depth: int, depthwise: bool = False, pretrained: bool = False) -> None:
-        style = Style(depthwise=depthwise, leaky=True)
+        style = Style(depthwise=depthwise, activation="lrelu")
         backbone = ResNet(f"resnet{depth}", levels=1, pretrained=pretrained)
         neck = PooledTop(backbone.channels, WIDTH, style)
         head = DecoupledHead(neck.channels, WIDTH, classes, style, stems=False, objectness_with_classes=True)

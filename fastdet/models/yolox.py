@@ -77,7 +77,7 @@ def csp_yolox(classes: int, *, width: int, depth: int, depthwise: bool = False, 
 
 
 def darknet_yolox(classes: int, *, end_to_end: bool = False) -> Yolox:
-    style = Style(leaky=True)
+    style = Style(activation="lrelu")
     backbone = Darknet53(style)
     return _assembled(backbone, TopDown(backbone.channels, style), 256, classes, style, end_to_end)
 
