@@ -13,7 +13,7 @@ from torch import Tensor
 
 from fastdet.contract.pixels import PERCENTILES, PixelRange
 from fastdet.data.augmentation import Augmentation, Outlines, Source, render
-from fastdet.data.dataset import Dataset
+from fastdet.data.dataset import Dataset, frame_of
 from fastdet.data.depth import to_8_bits
 from fastdet.data.images import Pixels, read_as_labelled, scale_to_fit, scaled
 from fastdet.data.mask_painting import paint_masks
@@ -100,7 +100,7 @@ class Sources:
         """Also give the width and height that its boxes go by."""
         declared = self.declared.numpy()[index]
         pixels = to_8_bits(read_as_labelled(Path(os.fsdecode(self.paths[index])), declared), self.pixel_range)
-        frame = declared if declared.all() else np.array(pixels.shape[1::-1], np.float64)
+        frame = frame_of(declared, *pixels.shape[1::-1])
         scale = scale_to_fit(pixels, self.size)
         return scaled(pixels, scale) if scale < 1 else pixels, frame
 

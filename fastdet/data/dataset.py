@@ -60,9 +60,7 @@ class Dataset:
     sizes: NDArray[np.float64]  # [N, 2] width and height as the labels declare them; 0 if they do not
     objects: Objects
     stored_masks: list[Any]  # see `masks`
-    origin: Callable[
-        [int], tuple[Path, int | None, str]
-    ]  # of an object as read: its file, its line, and what to call it
+    origin: Callable[[int], tuple[Path, int | None, str]]  # of an object: its file, its line, and what to call it
 
     @functools.cached_property
     def masks(self) -> list[Any]:
@@ -169,9 +167,16 @@ class Dataset:
         masks = list(itertools.compress(self.stored_masks, kept.tolist()))
         if 2 * len(masks) < len(kept):  # such as a held-out split, which outlives the rest
             masks = list(map(detached, masks))
+        objects, origin, places = Objects._make(own[kept] for own in self.objects), self.origin, np.flatnonzero(kept)
         return dataclasses.replace(
-            self, objects=Objects._make(column[kept] for column in self.objects), stored_masks=masks
+            self, objects=objects, stored_masks=masks, origin=lambda index: origin(places[index])
         )
+
+
+def frame_of(declared: NDArray[np.float64], width: int, height: int) -> NDArray[np.float64]:
+    """Give the width and height that an image's boxes go by: those declared, unless they are missing or swapped."""
+    is_usable = declared.all() and (declared[0], declared[1]) != (height, width)
+    return declared if is_usable else np.array([width, height], np.float64)
 
 
 def _stuff_folder(images: str) -> str:

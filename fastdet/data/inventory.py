@@ -16,6 +16,20 @@ LABEL_SUFFIXES = {".json", ".xml", ".txt", ".yaml", ".yml", ".names", ".labels",
 MOST_ENTRIES = 20_000_000
 MOST_WAYS_IN = 8  # to one folder, by links, whose number of paths can double with each level
 
+_UNREAD_IMAGE_SUFFIXES = {
+    ".heif",
+    ".dcm",
+    ".dng",
+    ".cr2",
+    ".nef",
+    ".arw",
+    ".exr",
+    ".jxl",
+    ".mpo",
+    ".pfm",
+    ".tga",
+    ".svg",
+}
 _ULTRALYTICS_RUNS = re.compile(r"/runs/(detect|segment|pose|obb)$")
 
 
@@ -118,7 +132,10 @@ class Inventory:
         name = entry.name
         suffix = name[name.rfind(".") :].lower()
         if suffix not in IMAGE_SUFFIXES and suffix not in LABEL_SUFFIXES:
-            self.other_suffixes[os.path.splitext(name)[1].lower()] += 1
+            if suffix in _UNREAD_IMAGE_SUFFIXES:
+                self.passed_over["images", "of a kind that fastdet cannot read"].append(entry.path)
+            else:
+                self.other_suffixes[os.path.splitext(name)[1].lower()] += 1
             return
         if entry.is_symlink():
             self._links.add(entry.path)

@@ -19,7 +19,8 @@ HELD_OUT = "held-out"  # as a split to score
 class LabelledData:
     def __init__(self, path: Path, format: str, title: str, written: dict[str, Dataset], account: Account) -> None:
         self.path, self.format, self.title, self.account = path, format, title, account
-        for name in [name for name, dataset in written.items() if not dataset.paths and len(written) > 1]:
+        # An empty training split stays, so that training refuses it and does not fall back on another.
+        for name in [name for name, own in written.items() if not own.paths and len(written) > 1 and name != "train"]:
             account.warn(written.pop(name).source, None, "its {} split has no images", name)
         self.splits = {name: dataset.cleaned(account) for name, dataset in written.items()}  # with usable boxes
         # COCO's boxes are scored as they are written, as by pycocotools.

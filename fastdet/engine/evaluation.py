@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from fastdet.contract.split import BY_POSITION, RecordedSplit
 from fastdet.data.coco_results import read_results, results_json
-from fastdet.data.dataset import Dataset, Results
+from fastdet.data.dataset import Dataset, Results, frame_of
 from fastdet.data.labelled import LabelledData
 from fastdet.data.reading import read_data
 from fastdet.data.sources import File, Frame
@@ -109,7 +109,7 @@ def _detect(dataset: Dataset, predictor: Predictor, images: range, limit: int, o
     parts, resized = [], []
     for index, (_, found) in zip(images, tracked(stream, len(images), "Evaluating"), strict=True):
         # The labels may be for a larger or smaller copy of the image.
-        scale = dataset.sizes[index] / (found.width, found.height) if dataset.sizes[index].all() else 1
+        scale = frame_of(dataset.sizes[index], found.width, found.height) / (found.width, found.height)
         if np.any(scale != 1):
             resized.append(paths[index])
         low, high = np.split(found.boxes.double().numpy(), 2, axis=1)

@@ -11,6 +11,8 @@ import numpy as np
 import pytest
 
 from fastdet import engine
+from fastdet.data import frames
+from fastdet.data.batches import Sources
 from fastdet.data.reading import read_data
 from tests.data.folders import (
     BOX,
@@ -178,6 +180,17 @@ LAYOUTS = {
         yolo_files(["train/a", "cat/b"]) | {"classes.txt": "cat\ntrain"},
         {"all": "a b"},
     ),
+    "a list with a title": (
+        "yolo",
+        yolo_files("abc") | NAMES | {"train.txt": "path\nimages/a.png\nimages/b.png", "val.txt": "images/c.png"},
+        AB_C,
+    ),
+    "a description that names its licence": (
+        "yolo",
+        TWO_SPLITS | {"data.yaml": f"{DESCRIPTION}license: LICENSE.txt", "LICENSE.txt": "Free for all.\nAsk first.\n"},
+        AB_C,
+    ),
+    "previews among yolo's images": ("yolo", yolo_files("ab") | images("images/drawn", "ab") | NAMES, {"all": "a b"}),
     "yolo with voc's lists": ("yolo", yolo_files("abc") | NAMES | lists(train="ab", val="c"), AB_C),
     "yolo with lists of bare names": ("yolo", yolo_files("abc") | NAMES | {"train.txt": "a\nb", "val.txt": "c"}, AB_C),
     "lists of images that lie elsewhere": (
@@ -338,6 +351,16 @@ LAYOUTS = {
         | {"annotations.json": coco_json(["JPEGImages/a.png"])},
         {"all": "a"},
     ),
+    "one coco file for the folders of all splits": (
+        "coco",
+        images("train", "ab") | images("val", "c") | {"x.json": coco_json(["train/a.png", "val/c.png", "train/b.png"])},
+        AB_C,
+    ),
+    "one coco file, and lists": (
+        "coco",
+        images("images", "abc") | {"x.json": coco_json(["a.png", "b.png", "c.png"])} | lists(train="ab", val="c"),
+        AB_C,
+    ),
     "coco beside a model's results": (
         "coco",
         images("images", "a")
@@ -451,6 +474,23 @@ def test_an_empty_validation_folder_is_replaced_by_held_out_images(tmp_path):
     assert engine.evaluate(tmp_path, results=tmp_path / "found.json").metrics["AP"] == pytest.approx(1)
 
 
+def test_an_empty_training_folder_is_not_replaced_by_the_validation_split(tmp_path):
+    build(tmp_path, yolo_files("abcde", "val") | {"images/train/.gitkeep": "", "data.yaml": DESCRIPTION})
+    assert "training split" in refusal(tmp_path)
+
+
+def test_images_taken_for_backgrounds_are_counted(tmp_path):
+    build(tmp_path, yolo_files("a") | images("images", "bc") | NAMES)
+    assert "2 images without a label file" in read_data(tmp_path).summary("all")
+
+
+def test_a_swapped_size_outside_the_sample_does_not_move_its_boxes(tmp_path, monkeypatch):
+    monkeypatch.setattr(frames, "SAMPLE", 1)
+    build(tmp_path, each("ab", VOC) | {"Annotations/b.xml": voc_xml(size=(80, 100))})
+    sources = Sources(read_data(tmp_path).splits["all"], (640, 640), cache=False)
+    assert sources[1].rows[:, :4].tolist() == [[10, 20, 50, 60]]
+
+
 def one_row(row, description="names: [cat]"):
     return yolo_files("a", "train", row) | {"data.yaml": f"train: images/train\n{description}"}
 
@@ -484,6 +524,7 @@ SHAPES = {
     "a polygon along the image's edge": (one_row("0 .2 .25 .4 .5 1 .5 1 1 0 1"), (0, 20, 100, 60)),
     "a polygon with a score": (one_row("0 0.1 0.25 0.5 0.25 0.5 0.75 0.1 0.75 0.91"), BOX),
     "a polygon with a track": (one_row("0 0.1 0.25 0.5 0.25 0.5 0.75 0.1 0.75 17"), BOX),
+    "a polygon with a score and the first track": (one_row("0 .1 .1 .2 .1 .2 .2 .1 .2 .91 1"), (10, 8, 10, 8)),
     "names numbered from 2": (one_row("2 0.3 0.5 0.4 0.5", "names:\n  2: cat\n  3: dog"), BOX),
     "coco's polygon with an empty box": (one_annotation(bbox=[], area=0, segmentation=[SQUARE]), BOX),
     "coco's run lengths with an empty box": (
@@ -572,6 +613,18 @@ def test_one_row_does_not_decide_what_the_others_mean(tmp_path):
     assert only_objects(tmp_path) == CAT * 2
 
 
+@pytest.mark.parametrize("corners", [4, 5, 8, 32])
+@pytest.mark.parametrize("boxes", [0, 5])
+def test_a_small_polygon_in_the_middle_is_no_box_with_keypoints(tmp_path, corners, boxes):
+    """Its first four numbers make a box that holds all its other points."""
+    angles = np.linspace(0, 2 * np.pi, corners, endpoint=False)
+    points = 0.5 + 0.1 * np.column_stack([np.cos(angles), np.sin(angles)])
+    build(tmp_path, one_row(ROW * boxes + " ".join(map(str, [0, *points.ravel()]))))
+    assert only_objects(tmp_path)[-1][1:] == pytest.approx(
+        [*points.min(0) * (100, 80), *np.ptp(points, 0) * (100, 80)], abs=1e-3
+    )
+
+
 def test_classes_named_by_numbers_or_by_yamls_words_stay_text(tmp_path):
     content = coco_json({"a.png": [(0, *BOX), (1, *BOX)]}, names=[0, 1])
     assert only_objects(build(tmp_path / "coco", {"a.png": IMAGE, "x.json": content})) == [("0", *BOX), ("1", *BOX)]
@@ -595,6 +648,9 @@ MENTIONED = {
         yolo_files("a", rows="2 .5 .5 .2 .2") | {"classes.txt": "cat\n\ndog\nbird\n"},
         "blank|empty",
     ),
+    "corners in place of centres": (one_row("0 .6 .7 .9 .9\n0 .7 .5 .95 .8\n0 .8 .1 .9 .3"), "centre"),
+    "two rows on one line": (one_row(ROW * 5 + ROW.strip() + " " + ROW), "like the others"),
+    "an image that coco lists twice": ({"a.png": IMAGE, "x.json": coco_json(["a.png", "./a.png"])}, "2 times"),
     "two orders of the classes": (one_row(ROW, "names: [cat, dog]") | {"classes.txt": "dog\ncat"}, "otherwise"),
     "cvat's brush masks": (one_annotation(**BRUSHED), "crowd"),
     "keypoints in rows": (SHAPES["keypoints"][0], "keypoint"),
@@ -609,6 +665,7 @@ MENTIONED = {
     "an image without voc's file": (each("a", VOC) | {"JPEGImages/bare.jpg": IMAGE}, "bare.jpg"),
     "an image in no list": (each(["a", "spare"], VOC) | lists(train="a"), "spare"),
     "an image outside the described folders": (one_row(ROW) | yolo_files(["spare"]), "spare"),
+    "a scan among the photos": (one_row(ROW) | {"images/train/b.dcm": b"DICM"}, r"b\.dcm"),
     "an image in a hidden folder": (one_row(ROW) | yolo_files(["train/.old/b"]), r"\.old"),
     "an image of a kind that cannot be read": (
         one_row(ROW) | {"images/train/b.heic": b"\0\0\0\x18ftypheic", "labels/train/b.txt": ROW},

@@ -11,7 +11,7 @@ import numpy as np
 from fastdet.data.account import Account
 from fastdet.data.dataset import Dataset, Objects
 from fastdet.data.formats import drawn
-from fastdet.data.formats.claim import Claim, Evidence, Reading, by_folder
+from fastdet.data.formats.claim import Claim, Evidence, by_folder
 from fastdet.data.formats.coco_json import has_key, read_json
 from fastdet.data.formats.coco_records import Places, Record, table_of
 from fastdet.data.formats.places import names_of_files
@@ -35,7 +35,7 @@ def survey(evidence: Evidence) -> Claim | None:
     class_names = {name for dataset in datasets.values() for name in dataset.class_names}
     names = names_of_files(evidence.inventory, list(datasets), class_names)
     splits = {names[file]: dataset for file, dataset in datasets.items()}
-    return claim_of(Reading(splits, account), [file for file in files if file in datasets or file in account.settled])
+    return claim_of(evidence, splits, [file for file in files if file in datasets or file in account.settled], account)
 
 
 def _without_other_tasks(files: list[str], account: Account) -> list[str]:

@@ -6,7 +6,7 @@ import numpy as np
 
 from fastdet.data.account import Account
 from fastdet.data.formats import drawn
-from fastdet.data.formats.claim import Claim, Evidence, Reading
+from fastdet.data.formats.claim import Claim, Evidence
 from fastdet.data.formats.drawn import LabelledImage, Shape
 from fastdet.data.formats.places import names_of_files
 from fastdet.data.formats.whole_files import claim_of, find_images, set_wide_files
@@ -44,7 +44,7 @@ def survey(evidence: Evidence) -> Claim | None:
             splits[f"{name}: {evidence.inventory.relative(file)}" if name in splits else name] = drawn.dataset_of(
                 Path(file), names, images
             )
-    return claim_of(Reading(splits, account), files)
+    return claim_of(evidence, splits, files, account)
 
 
 def _declared_classes(root: Element) -> list[str]:

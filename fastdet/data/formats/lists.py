@@ -1,6 +1,7 @@
 """Text files that list a split's images: VOC's ImageSets, and train.txt and the like."""
 
 import os
+import re
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
@@ -12,6 +13,7 @@ from fastdet.data.layout import read_lines
 from fastdet.data.pairing import folder_of, stem_key
 from fastdet.data.splits import SPLIT_WORDS, UNSPLIT, plain_split, splits_of, standard_split
 
+_IMAGE_SETS = re.compile("(?i)/imagesets/")
 _WHOLE_SET = {"trainval", "all", "default"}  # lists that only repeat the others
 
 
@@ -69,6 +71,8 @@ def splits_by_lists(
                 listed.add(file)
     if not listed:
         return None
+    others = (file for file in evidence.inventory.labels[".txt"] if file not in account.settled)
+    account.leave_out("lists", "of a class, another task or several splits", sorted(filter(_IMAGE_SETS.search, others)))
     unlisted = [file for file in images if file not in listed]
     account.leave_out("images", "in no split's list", (images[file] for file in unlisted), is_problem=True)
     return splits
@@ -79,9 +83,7 @@ def _lists(evidence: Evidence, class_names: Collection[str], account: Account) -
     inventory = evidence.inventory
     texts = inventory.distinct(in_order(file for file in inventory.labels[".txt"] if file not in account.settled))
     files = list(filter(_is_in_image_sets, texts))
-    files = files or [
-        file for file in texts if "/imagesets/" not in file.lower() and not evidence.index.has_namesake(file)
-    ]
+    files = files or [file for file in texts if not _IMAGE_SETS.search(file) and not evidence.index.has_namesake(file)]
     for own in by_folder(files).values():
         splits = split_lists(own, class_names)
         yield from (_List(split, file) for file, split in splits.items())

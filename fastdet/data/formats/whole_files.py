@@ -5,9 +5,15 @@ from collections import Counter
 from collections.abc import Collection
 from pathlib import Path
 
+import numpy as np
+
 from fastdet.data.account import Account
+from fastdet.data.dataset import Dataset
 from fastdet.data.formats.claim import SAMPLE, Claim, Evidence, Reading, by_folder
+from fastdet.data.formats.lists import splits_by_lists
+from fastdet.data.formats.places import splits_by_folders
 from fastdet.data.pairing import folder_of
+from fastdet.data.splits import UNSPLIT
 
 
 def set_wide_files(evidence: Evidence, suffix: str) -> list[str]:
@@ -16,10 +22,26 @@ def set_wide_files(evidence: Evidence, suffix: str) -> list[str]:
     return [file for own in groups for file in own if len(own) <= SAMPLE or not evidence.index.has_namesake(file)]
 
 
-def claim_of(reading: Reading, files: list[str]) -> Claim:
-    reading.account.settled.update(str(dataset.source) for dataset in reading.splits.values())
-    images = {path for dataset in reading.splits.values() for path in dataset.paths if path}
-    return Claim(len(images), files, lambda: reading)
+def claim_of(evidence: Evidence, splits: dict[str, Dataset], files: list[str], account: Account) -> Claim:
+    account.settled.update(str(dataset.source) for dataset in splits.values())
+    images = {path for dataset in splits.values() for path in dataset.paths if path}
+    return Claim(len(images), files, lambda: Reading(_divided(evidence, splits, account), account))
+
+
+def _divided(evidence: Evidence, splits: dict[str, Dataset], account: Account) -> dict[str, Dataset]:
+    """Where one file labels everything, lists or the images' folders may show the splits."""
+    if evidence.inventory.given or splits.keys() != {UNSPLIT}:
+        return splits
+    whole = splits[UNSPLIT]
+    places = {path: place for place, path in enumerate(whole.paths) if path}
+    if len(places) < len(whole.paths):
+        return splits
+    parts = splits_by_lists(evidence, dict(zip(places, places, strict=True)), whole.class_names, account)
+    if parts is None:
+        parts = splits_by_folders(evidence.inventory, dict.fromkeys(places, ""), whole.class_names, account)
+        if len(parts) < 2:
+            return splits
+    return {name: whole.subset(np.unique([places[path] for path in paths])) for name, paths in parts.items()}
 
 
 def find_images(
@@ -42,6 +64,9 @@ def find_images(
             found[place] = paths[0]
     for place in _stand_ins(evidence, found, written, searched):
         found[place] = None
+    for path, count in Counter(found).items():
+        if path and count > 1:
+            account.warn(file, None, "it lists {} {} times, and each counts as an image of its own", path, count)
     return found
 
 

@@ -7,7 +7,7 @@ from pathlib import Path, PureWindowsPath
 
 import numpy as np
 
-from fastdet.data.account import Account
+from fastdet.data.account import Account, counted
 from fastdet.data.dataset import RELATIVE, Dataset, Objects, ids_of
 from fastdet.data.formats.claim import Claim, Evidence, Reading, by_folder, sample_of
 from fastdet.data.formats.lists import split_lists, splits_by_lists
@@ -17,9 +17,9 @@ from fastdet.data.formats.yolo_description import Description, find_description,
 from fastdet.data.formats.yolo_rows import Rows, looks_like_rows, read_rows
 from fastdet.data.inventory import Inventory, in_order
 from fastdet.data.layout import head_of, read_lines
-from fastdet.data.pairing import Pairs, folder_of, is_derived
+from fastdet.data.pairing import Pairs, folder_of, is_derived, stem_key
 from fastdet.data.sources import IMAGE_SUFFIXES
-from fastdet.data.splits import SPLIT_WORDS, plain_split, standard_split
+from fastdet.data.splits import SPLIT_WORDS, plain_split, split_word, standard_split
 
 _LAST_IMAGES = re.compile(r"(?i)(.*/)(?:jpeg)?images(/.*|)")
 _BACKGROUNDS = re.compile(r"(?i)backgrounds?|bg|negatives?|neg|empty")
@@ -101,6 +101,8 @@ def _read(evidence: Evidence, description: Description, listed: Splits, pairs: P
         )
         for split, own in splits.items()
     }
+    if backgrounds := files.count(""):
+        meaning += f"; {counted(backgrounds, 'images')} without a label file taken as empty"
     return Reading(datasets, account, meaning)
 
 
@@ -147,10 +149,13 @@ def _with_backgrounds(inventory: Inventory, label_files: dict[str, str]) -> list
     """An image without a label file is a background if it lies among labelled ones, or in a folder of backgrounds."""
     folders = set(map(folder_of, label_files))
     trees = {match[0].removesuffix(match[2]) for match in map(_LAST_IMAGES.fullmatch, folders) if match}
-    for folder in inventory.images.keys() - folders:
+    unlabelled = inventory.images.keys() - folders
+    stems = set(map(stem_key, label_files)) if unlabelled else set()
+    for folder in unlabelled:
         name, match = os.path.basename(folder), _LAST_IMAGES.fullmatch(folder)
         is_in_tree = match is not None and match[0].removesuffix(match[2]) in trees
-        if (is_in_tree and not is_derived(name)) or _BACKGROUNDS.fullmatch(name):
+        are_copies = not split_word(name) and stems.issuperset(map(stem_key, inventory.images[folder]))
+        if (is_in_tree and not (is_derived(name) or are_copies)) or _BACKGROUNDS.fullmatch(name):
             folders.add(folder)
     return in_order(image for folder in folders for image in inventory.images[folder])
 
@@ -173,7 +178,8 @@ def _described_splits(inventory: Inventory, description: Description, account: A
             elif split in SPLIT_WORDS:
                 report = account.warn if split == "test" else account.error
                 report(description.file, None, "its {} images, {}, are not there", split, entry)
-        if split in SPLIT_WORDS or not set(images) <= {image for own in splits.values() for image in own}:
+        known = () if split in SPLIT_WORDS else {image for own in splits.values() for image in own}
+        if split in SPLIT_WORDS or any(image not in known and os.path.isfile(image) for image in images):
             splits[split] = images
     return splits if any(splits.values()) else {}
 
@@ -220,6 +226,8 @@ def _images_at(inventory: Inventory, place: str, home: str, bases: list[str], ac
         except (OSError, ValueError) as error:
             account.unreadable(place, error)
             return []
+        if lines and not os.path.splitext(lines[0])[1]:  # a title
+            del lines[0]
         relocator = Relocator(home, [os.path.dirname(place), *bases, f"{home}/images"])
         found = [relocator.find(line) or os.path.join(os.path.dirname(place), line) for line in lines]
     listed_as = {folder: inventory.add(folder) for folder in by_folder(found) if os.path.isdir(folder)}

@@ -48,12 +48,13 @@ def find_description(inventory: Inventory, account: Account) -> Description:
         if _CLASS_LIST.search(file)
     ]
     ranks = defaultdict[tuple[int, int], list[Description]](list)
-    for kind, files in enumerate([described, inventory.label_files(".data"), sorted(lists)]):
-        for file in inventory.distinct(files):
-            # A fault in one that does not count is no reason to stop.
-            is_outranked = bool(ranks) and min(ranks) < (file.count("/"), kind)
-            if found := _read(file, Account() if is_outranked else account):
-                ranks[file.count("/"), kind].append(found)
+    kinds = enumerate([described, inventory.label_files(".data"), sorted(lists)])
+    for rank, file in sorted(
+        ((own.count("/"), kind), own) for kind, files in kinds for own in inventory.distinct(files)
+    ):
+        # A fault in one that does not count is no reason to stop.
+        if found := _read(file, Account() if ranks and min(ranks) < rank else account):
+            ranks[rank].append(found)
     if not ranks:
         return Description()
     chosen = _agreed(ranks.pop(min(ranks)), account)

@@ -40,10 +40,10 @@ def meaning_of(
         return _boxes(values[starts[lengths == 5] + 4])
     commonest = int(np.bincount(lengths[is_long]).argmax())
     table = values[starts[lengths == commonest, None] + np.arange(commonest)]
-    have_one_length = len(table) >= 0.8 * is_long.sum()  # the others may be damaged
-    if stated is None and have_one_length and (found := _box_with_more(table, are_alone=len(table) == len(lengths))):
+    is_typical = len(table) >= 0.8 * len(lengths)  # the others may be damaged
+    if stated is None and (found := _box_with_more(table, is_typical=is_typical)):
         return found
-    return _polygons(table, lengths[is_long], values[(starts + lengths - 1)[is_long]])
+    return _polygons(table, lengths, values[(starts + lengths - 1)[is_long]])
 
 
 def _keypoints(length: int) -> Meaning:
@@ -61,32 +61,33 @@ def _boxes(fifth: NDArray[np.float64]) -> Meaning:
     )
 
 
-def _box_with_more(table: Table, *, are_alone: bool) -> Meaning | None:
-    """Rows of one length may be polygons, or begin with a box."""
+def _box_with_more(table: Table, *, is_typical: bool) -> Meaning | None:
+    """Rows of one length may be polygons, or begin with a box. An id or a flag of 2 settles it: no point lies there."""
     centres, sides, rest = table[:, :2], table[:, 2:4], table[:, 4:]
     fits = ((sides > 0) & (abs(centres - 0.5) + sides / 2 <= 0.5 + SLACK)).all(1)
-    count = rest.shape[1]
+    may_be_boxes, count = is_typical and fits.mean() >= MOST, rest.shape[1]
     is_tracked = count == 2 and any(_are_shares(a).all() and _are_ids(b).all() for a, b in (rest.T, rest.T[::-1]))
-    if is_tracked and (fits.mean() >= MOST or rest.max() >= 2):
+    if is_tracked and (may_be_boxes or rest.max() >= 2):
         return Meaning("boxes with a score and a track's id", lengths=(4, 5, 6), unused="trailing numbers")
-    flags = rest[:, 2 : count - count % 3 : 3]
-    # A polygon along the image's edge has 0 and 1 there too, but no flag is 2 by chance.
+    flags = rest[:, 2::3]
     are_flags = flags.size and np.isin(flags, (0, 1, 2)).all()
-    if are_flags and (flags.max() == 2 or (fits.mean() >= MOST and _has_points_inside(table, 3))):
+    if are_flags and flags.max() == 2 and (flags.shape[1] > 1 or _has_points_inside(table, 3)):
         return _keypoints(4 + count - count % 3)
-    if fits.mean() < MOST or (count == 4 and _are_convex(table.reshape(-1, 4, 2)) and not _spikes(table).any()):
+    if not may_be_boxes:
         return None
+    if are_flags and _has_points_inside(table, 3):
+        return _keypoints(4 + count - count % 3)
 
-    for step in 2, 3:  # without flags, or with a confidence in their place
-        if not _has_points_inside(table, step):
-            continue
-        if step == 3 or _spikes(table).mean() >= 0.5:
-            return _keypoints(4 + count - count % step)
-        if are_alone:
-            raise AmbiguousRowsError(
-                "its rows could be polygons, or boxes with keypoints; pass --format yolo-polygon or --format yolo-pose"
-            )
-    return None
+    has_spikes = _spikes(table, 1).mean() >= 0.5  # which is where a box has its sides
+    if not has_spikes and _are_outlines(table):
+        return None
+    if not _has_points_inside(table, 2):  # a confidence may stand in each flag's place
+        return _keypoints(4 + count - count % 3) if _has_points_inside(table, 3) else None
+    if has_spikes:
+        return _keypoints(4 + count - count % 2)
+    raise AmbiguousRowsError(
+        "its rows could be polygons, or boxes with keypoints; pass --format yolo-polygon or --format yolo-pose"
+    )
 
 
 def _has_points_inside(table: Table, step: int) -> bool:
@@ -100,15 +101,15 @@ def _has_points_inside(table: Table, step: int) -> bool:
 
 def _polygons(table: Table, lengths: NDArray[np.int64], last: NDArray[np.float64]) -> Meaning:
     """Boxes may lie among them, as Roboflow writes them."""
-    trailing = 1 if (lengths % 2).mean() > 0.5 else 2 if _are_ids(last).all() and last.max() >= 2 else 0
+    are_odd = (lengths % 2).mean() > 0.5 and (lengths[lengths > 5] % 2).mean() > 0.5
+    # An id of 1 could be the image's edge, but then the "point" that it ends lies far from the others.
+    end_in_ids = _are_ids(last).all() and (last.max() >= 2 or (last.all() and _spikes(table, -1).mean() >= 0.5))
+    trailing = 1 if are_odd else 2 if end_in_ids and table.shape[1] >= 8 else 0
     boxes, unused = (4, 5, 6) if trailing == 2 else (4, 5), "trailing numbers" if trailing else ""
-    if (
-        len(table) == len(lengths)
-        and table.shape[1] - trailing == 8
-        and _are_turned_boxes(table[:, :8].reshape(-1, 4, 2))
-    ):
+    if len(table) == len(last) and table.shape[1] - trailing == 8 and _are_turned_boxes(table[:, :8].reshape(-1, 4, 2)):
         return Meaning("oriented boxes, read as polygons", True, trailing, boxes, "angles")
-    return Meaning("polygons with a score or a track's id" if trailing else "polygons", True, trailing, boxes, unused)
+    name = "polygons" if len(last) == len(lengths) else "boxes and polygons"
+    return Meaning(f"{name} with a score or a track's id" if trailing else name, True, trailing, boxes, unused)
 
 
 def _are_shares(column: NDArray[np.float64]) -> NDArray[np.bool_]:
@@ -120,19 +121,22 @@ def _are_ids(column: NDArray[np.float64]) -> NDArray[np.bool_]:
     return whole & (column >= -1)
 
 
-def _spikes(table: Table) -> NDArray[np.bool_]:
-    """Read as a polygon's second point, a box's sides lie far from the other points."""
+def _spikes(table: Table, point: int) -> NDArray[np.bool_]:
+    """Whether, in each row read as a polygon, that point lies far from the others, as numbers of another kind do."""
     points = table[:, : table.shape[1] // 2 * 2].reshape(len(table), -1, 2)
     reach = np.linalg.norm(points - points[:, :1], axis=2) * points.any(2)  # 0, 0 is a keypoint that is not seen
-    is_far: NDArray[np.bool_] = reach[:, 1] > 2 * reach[:, 2:].max(1)
+    is_far: NDArray[np.bool_] = reach[:, point] > 2 * np.delete(reach, point, 1).max(1)
     return is_far
 
 
-def _are_convex(corners: NDArray[np.float64]) -> bool:
-    edges = np.roll(corners, -1, 1) - corners
-    following = np.roll(edges, -1, 1)
-    turns = edges[..., 0] * following[..., 1] - edges[..., 1] * following[..., 0]
-    return bool(((turns > 0).all(1) | (turns < 0).all(1)).all())
+def _are_outlines(table: Table) -> bool:
+    """Joined in their order, keypoints zigzag. An outline goes once around, and gently."""
+    points = table[:, : table.shape[1] // 2 * 2].reshape(len(table), -1, 2) @ np.array([1, 1j])
+    edges = np.roll(points, -1, 1) - points
+    turns = np.angle(np.roll(edges, -1, 1) * edges.conj())
+    goes_round = abs(abs(turns.sum(1)) - 2 * np.pi) < 0.1
+    is_smooth = abs(turns).mean(1) <= np.pi / 2 + 1e-6  # as a convex quadrilateral is, and no triangle
+    return bool((goes_round & is_smooth).mean() >= MOST)
 
 
 def _are_turned_boxes(corners: NDArray[np.float64]) -> bool:

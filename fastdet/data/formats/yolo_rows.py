@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from fastdet.data.account import Account
 from fastdet.data.formats.yolo_description import MOST_CLASSES, Description
-from fastdet.data.formats.yolo_meaning import AmbiguousRowsError, Meaning, meaning_of
+from fastdet.data.formats.yolo_meaning import SLACK, AmbiguousRowsError, Meaning, meaning_of
 from fastdet.data.layout import head_of, read_lines
 
 LEAST_SHARE, MOST_SHARE = -1, 2  # a box may hang over its image's edge; beyond this, its numbers are something else
@@ -95,6 +95,12 @@ def read_rows(files: list[str], description: Description, stated: str | None, ac
 
     boxes, masks = _shapes(values, starts[is_usable], kept[is_usable])
     owners = owners[is_usable]
+    overhangs = np.flatnonzero(((boxes[:, :2] < -SLACK) | (boxes[:, :2] + boxes[:, 2:] > 1 + SLACK)).any(1))
+    if len(overhangs) > max(len(boxes) / 4, 2):
+        message = "{} of all {} boxes reach far out of their images; a row must give a box's centre, width and height"
+        account.warn(
+            files[owners[overhangs[0]]], int(lines[is_usable][overhangs[0]]), message, len(overhangs), len(boxes)
+        )
     return Rows(owners, owners, lines[is_usable], classes[is_usable].astype(np.int64), boxes, masks), meaning.name
 
 
