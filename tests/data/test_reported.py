@@ -191,6 +191,12 @@ LAYOUTS = {
         AB_C,
     ),
     "previews among yolo's images": ("yolo", yolo_files("ab") | images("images/drawn", "ab") | NAMES, {"all": "a b"}),
+    "a description of the splits alone": (
+        "yolo",
+        yolo_files("ab", "day") | yolo_files("c", "night") | NAMES | {"d.yaml": "train: images/day\nval: images/night"},
+        AB_C,
+    ),
+    "a trainer's settings": ("yolo", TWO_SPLITS | NAMES | {"config.yaml": "train: true\nval: true"}, AB_C),
     "yolo with voc's lists": ("yolo", yolo_files("abc") | NAMES | lists(train="ab", val="c"), AB_C),
     "yolo with lists of bare names": ("yolo", yolo_files("abc") | NAMES | {"train.txt": "a\nb", "val.txt": "c"}, AB_C),
     "lists of images that lie elsewhere": (

@@ -40,7 +40,7 @@ def find_description(inventory: Inventory, account: Account) -> Description:
     if inventory.given:
         return _read(inventory.given, account) or Description()
     yamls = [*inventory.label_files(".yaml"), *inventory.label_files(".yml")]
-    described = [file for file in yamls if re.search(rb"(?im)(?:^|\r)\W*(names|nc)\W*:", head_of(file))]
+    described = _with_key(yamls, b"names|nc") or [own for own in _with_key(yamls, b"train") if _read(own, Account())]
     lists = [
         file
         for suffix in (".names", ".labels", ".txt")
@@ -59,11 +59,19 @@ def find_description(inventory: Inventory, account: Account) -> Description:
         return Description()
     chosen = _agreed(ranks.pop(min(ranks)), account)
     for other in itertools.chain.from_iterable(ranks.values()):
+        if not (chosen.names or other.splits):
+            chosen.names, chosen.first_gap = other.names, other.first_gap
+            account.settled.add(str(other.file))
         if not _number_alike(chosen, other):
             account.warn(str(other.file), None, "it numbers the classes otherwise than {}, which counts", chosen.file)
         if other.file not in account.settled or other.splits:
             account.leave_out("descriptions", "another one counts", [str(other.file)], is_problem=bool(other.splits))
     return chosen
+
+
+def _with_key(files: list[str], key: bytes) -> list[str]:
+    """By their text, so that other programs' YAML need not be valid here."""
+    return [file for file in files if re.search(rb"(?im)(?:^|\r)\W*(%b)\W*:" % key, head_of(file))]
 
 
 def _agreed(equals: list[Description], account: Account) -> Description:
@@ -122,7 +130,9 @@ def _from_yaml(file: str) -> Description | None:
     content = read_yaml(Path(file))
     settings = {standard_split(key): value for key, value in content.items()} if isinstance(content, dict) else {}
     settings |= {str(key).lower(): value for key, value in settings.items() if str(key).lower() in _SETTINGS}
-    if "names" not in settings and not ("nc" in settings and settings.keys() & SPLIT_WORDS):
+    has_classes = "names" in settings or ("nc" in settings and settings.keys() & SPLIT_WORDS)
+    train = settings.get("train")
+    if not (has_classes or (train and isinstance(train, str) and Relocator(os.path.dirname(file)).find(train))):
         return None  # such as a model's
     entries = {key: value if isinstance(value, list) else [value] for key, value in settings.items() if value}
     splits = {
@@ -137,6 +147,8 @@ def _from_yaml(file: str) -> Description | None:
 
 def _names(settings: dict[str, Any]) -> dict[int, str]:
     names, count = settings.get("names"), str(settings.get("nc"))
+    if not names and "nc" not in settings:
+        return {}
     if not names and count.isdecimal() and int(count) <= MOST_CLASSES:
         names = list(map(str, range(int(count))))
     if isinstance(names, list):
