@@ -14,7 +14,8 @@ from torch import Tensor, nn
 from fastdet.contract.postprocess import Detections, ImageDetections
 from fastdet.engine.files import check_writable, replacing
 from fastdet.engine.limits import input_size, postprocess_options
-from fastdet.engine.runners import BUILT_IN_KEY, open_onnx
+from fastdet.engine.onnx_metadata import BUILT_IN_KEY
+from fastdet.engine.runners import open_onnx
 from fastdet.engine.weights import METADATA_KEY, Weights, description_json, detector_of, save
 from fastdet.models import Detector, for_inference
 from fastdet.models.catalogue import entry_of

@@ -16,8 +16,8 @@ from torch import Tensor
 
 from fastdet.engine.files import replacing
 from fastdet.engine.progress import tracked
-from fastdet.models import Detector, build, mmdet_weights, official
-from fastdet.models.detector import filled
+from fastdet.models import Detector, mmdet_weights, official
+from fastdet.models.restoring import check_dense, restored
 
 
 class _Unused:
@@ -49,10 +49,11 @@ def read_pickled(path: Path) -> Detector:
     state = content.get("model", content.get("state_dict", content)) if isinstance(content, dict) else None
     if not isinstance(state, dict) or not all(isinstance(k, str) and isinstance(v, Tensor) for k, v in state.items()):
         raise ValueError("it is not a checkpoint of Megvii's YOLOX or of MMDetection")
+    check_dense(state)
     if any(key.removeprefix("module.").startswith(("bbox_head.", "roi_head.")) for key in state):
         return _from_mmdetection(state, content.get("meta"))
     name, classes, tensors = official.convert(state)
-    detector = filled(build(name, classes, class_names=_usual_names(classes)), tensors)
+    detector = restored(name, classes, tensors, _usual_names(classes), {})
     if official.looks_normalised(tensors):
         logging.getLogger("fastdet").warning(
             "%s looks trained on normalised RGB, as before YOLOX 0.1.1, but fastdet gives it BGR from 0 to 255", path
@@ -62,7 +63,7 @@ def read_pickled(path: Path) -> Detector:
 
 def _from_mmdetection(state: Mapping[str, Tensor], meta: Any) -> Detector:
     model, options, classes, names, tensors, iou_threshold = mmdet_weights.convert(state, meta)
-    detector = filled(build(model, classes, class_names=names or _usual_names(classes), **options), tensors)
+    detector = restored(model, classes, tensors, names or _usual_names(classes), options)
     if iou_threshold:
         detector.description = dataclasses.replace(detector.description, iou_threshold=iou_threshold)
     return detector

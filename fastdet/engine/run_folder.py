@@ -24,8 +24,9 @@ from fastdet.engine.lettering import legible_names
 from fastdet.engine.option_values import read_options
 from fastdet.engine.recipe import Recipe
 from fastdet.engine.versions import stamped, upgraded
-from fastdet.engine.weights import METADATA_KEY, description_json, read_safetensors, save
+from fastdet.engine.weights import METADATA_KEY, description_json, read_safetensors, save, skeleton_of
 from fastdet.models import Description, Detector
+from fastdet.models.detector import check_fit
 
 History = list[dict[str, float | None]]  # a row an epoch
 
@@ -48,6 +49,12 @@ def best_epoch(history: History) -> int | None:
     """Count from 1. Of equals, the later."""
     scored = [(row["AP"] or 0, epoch) for epoch, row in enumerate(history, 1) if "AP" in row]
     return max(scored)[1] if scored else None
+
+
+def _check_weights(tensors: dict[str, Tensor], description: Description) -> None:
+    expected = skeleton_of(description)
+    for group in "weights/", "average/":
+        check_fit(expected, {key.removeprefix(group): tensors[key] for key in tensors if key.startswith(group)})
 
 
 class RunFolder:
@@ -95,7 +102,8 @@ class RunFolder:
         try:
             tensors, description, metadata = read_safetensors(self.state)
             notes = msgspec.convert(upgraded("state", json.loads(metadata["fastdet.state"])), _Notes)
-        except (ValueError, KeyError, TypeError, msgspec.ValidationError) as error:
+            _check_weights(tensors, description)
+        except (ValueError, KeyError, TypeError, RecursionError, msgspec.ValidationError) as error:
             raise ValueError(f"cannot resume from {self.state}: {error}") from error
         return State(tensors, notes.history, notes.data_digest, description)
 

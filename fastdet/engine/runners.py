@@ -1,7 +1,6 @@
 """A network with its post-processing, on PyTorch or on ONNX Runtime."""
 
 import functools
-import json
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,10 +11,10 @@ from torch import Tensor
 from fastdet.contract.common import check_choice
 from fastdet.contract.postprocess import Detections
 from fastdet.data.memory import keep_freed_memory
-from fastdet.engine.weights import Weights, adjusted, detector_of, parse_description
-from fastdet.models import Description, Detector, build, for_inference
+from fastdet.engine.onnx_metadata import built_in_options, check_graph
+from fastdet.engine.weights import Weights, adjusted, detector_of, parse_description, skeleton_of
+from fastdet.models import Description, Detector, for_inference
 
-BUILT_IN_KEY = "fastdet.postprocess"
 PRECISIONS = ("float32", "bfloat16", "float16")
 OVERFLOWED = -1  # in place of an image's count of detections
 
@@ -86,18 +85,21 @@ def open_onnx(path: Path, device: torch.device) -> Runner:
     try:
         session = onnxruntime.InferenceSession(path, settings, providers)
         metadata = session.get_modelmeta().custom_metadata_map
-        description = parse_description(metadata)
+        description, built_in = parse_description(metadata), built_in_options(metadata)
+        shell = skeleton_of(description)  # it only decodes
+        check_graph(session, description, built_in, shell)
     except Exception as error:  # its errors have no common type
         raise ValueError(f"cannot load {path}: {error}") from error
 
     def run(images: Tensor) -> list[Tensor]:
-        return list(map(torch.from_numpy, session.run(None, {"images": images.contiguous().float().numpy()})))
+        outputs = list(map(torch.from_numpy, session.run(None, {"images": images.contiguous().float().numpy()})))
+        if built_in and (outputs[2] >= len(description.class_names)).any():  # behind NMS, no shape counts the classes
+            raise ValueError(f"{path} is damaged: it detects more classes than it names; export it again")
+        return outputs
 
     size = description.preprocessing.size
-    if built_in := json.loads(metadata.get(BUILT_IN_KEY, "{}")):
+    if built_in:
         return Runner(description, functools.partial(_narrowed, run), size, built_in)
-    with torch.device("meta"):  # it only decodes
-        shell = build(description.model, len(description.class_names), **description.options)
     return Runner(description, lambda images, **options: shell.detect(tuple(run(images)), size, **options), size, {})
 
 

@@ -7,15 +7,15 @@ from pathlib import Path
 
 import msgspec
 import safetensors.torch
-import torch
 from torch import Tensor
 
 from fastdet.contract.common import check_fraction
 from fastdet.engine.files import replacing
 from fastdet.engine.foreign import official_release, read_pickled
 from fastdet.engine.versions import stamped, upgraded
-from fastdet.models import Description, Detector, Preprocessing, build
-from fastdet.models.detector import check_fit, filled
+from fastdet.models import Description, Detector, Preprocessing
+from fastdet.models.detector import check_fit
+from fastdet.models.restoring import restored, skeleton
 
 METADATA_KEY = "fastdet"
 
@@ -49,8 +49,7 @@ def save(detector: Detector, path: str | Path) -> None:
         raise ValueError(f"{path} must end in .safetensors")
     tensors = {name: tensor.cpu().contiguous() for name, tensor in detector.state_dict().items()}
     description = detector.description
-    with torch.device("meta"):  # only the shapes matter
-        check_fit(build(description.model, len(description.class_names), **description.options), tensors)
+    check_fit(skeleton_of(description), tensors)
     with replacing(Path(path).expanduser()) as draft:
         draft.write_bytes(safetensors.torch.save(tensors, {METADATA_KEY: description_json(description)}))
 
@@ -69,6 +68,10 @@ def adjusted(description: Description, model: str | None, names: Sequence[str] |
     if isinstance(names, str) or len(names) != len(description.class_names):
         raise ValueError(f"the weights have {len(description.class_names)} classes, but names is {names!r:.200}")
     return dataclasses.replace(description, class_names=tuple(map(str, names)))
+
+
+def skeleton_of(description: Description) -> Detector:
+    return skeleton(description.model, len(description.class_names), description.options)
 
 
 def description_json(description: Description) -> str:
@@ -107,6 +110,7 @@ def read_safetensors(path: Path) -> tuple[dict[str, Tensor], Description, dict[s
 
 def _read_own(path: Path) -> Detector:
     tensors, description, _ = read_safetensors(path)
-    detector = build(description.model, class_names=description.class_names, **description.options)
+    names = description.class_names
+    detector = restored(description.model, len(names), tensors, names, description.options)
     detector.description = description
-    return filled(detector, tensors)
+    return detector

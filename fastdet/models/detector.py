@@ -143,4 +143,8 @@ def filled(detector: Detector, tensors: Mapping[str, Tensor]) -> Detector:
 def check_fit(detector: Detector, tensors: Mapping[str, Tensor]) -> None:
     expected, found = ({name: tensor.shape for name, tensor in own.items()} for own in (detector.state_dict(), tensors))
     if wrong := sorted({name for name, _ in expected.items() ^ found.items()}):
-        raise ValueError(f"{len(wrong)} of its tensors do not fit {detector.description.model}, such as {wrong[0]}")
+        model, name = f"{detector.description.model} of {len(detector.description.class_names)} classes", wrong[0]
+        has, needs = (list(shapes[name]) if name in shapes else "none" for shapes in (found, expected))
+        raise ValueError(
+            f"{len(wrong)} of its tensors do not fit {model}, such as {name:.200}: it has {has}, and needs {needs}"
+        )

@@ -68,7 +68,8 @@ def resume_with_digest(run, data, digest, model, monkeypatch):
     with safetensors.safe_open(run / "state.safetensors", "pt") as file:
         metadata = file.metadata()
     metadata["fastdet.state"] = json.dumps(json.loads(metadata["fastdet.state"]) | {"data_digest": digest})
-    safetensors.torch.save_file({"unused": torch.zeros(1)}, run / "state.safetensors", metadata)
+    tensors = safetensors.torch.load((run / "state.safetensors").read_bytes())
+    safetensors.torch.save_file(tensors, run / "state.safetensors", metadata)
     (run / "config.yaml").write_text((run / "config.yaml").read_text().replace(inputs.MODEL, model))
 
     def stop(*_, **__):
