@@ -25,7 +25,7 @@ def read_run_data(
 ) -> tuple[Dataset, Dataset, RecordedSplit]:
     """Give the training and validation splits, and the record for the weights. `start` is the starting weights'."""
     data = _as_it_began(given, state, folder) if state else read_data(given["data"], given.get("format"))
-    splits, log = data.training_splits(quiet=quiet), logging.getLogger("fastdet")
+    splits = data.training_splits(quiet=quiet)
     record: RecordedSplit
     if state:
         record, flattering = state.description.split, 0
@@ -33,17 +33,24 @@ def read_run_data(
     else:
         training, validation, record, flattering = divided(*splits, start)
     validation.image_paths()
-    counts = len(validation.image_ids), len(training.image_ids)
-    if splits[1] is None and not quiet:
-        log.warning("the data has no validation split, so %d images are held out, and %d are trained on", *counts)
-    if flattering and not quiet:
-        log.warning(
+    if not quiet:
+        _report_sides(len(training.paths), len(validation.paths), flattering, splits)
+    return training, validation, record
+
+
+def _report_sides(trained: int, validated: int, flattering: int, splits: tuple[Dataset, Dataset | None]) -> None:
+    warn = logging.getLogger("fastdet").warning
+    if splits[1] is None and validated == len(splits[0].paths):
+        warn("the data has no validation split, and too few different images with objects to hold any out")
+    elif splits[1] is None:
+        warn("the data has no validation split, so %d images are held out, and %d are trained on", validated, trained)
+    if flattering:
+        warn(
             "%d of the %d validation images are trained on, here or by the starting weights, so their AP flatters; "
             "validate on other images",
             flattering,
-            counts[0],
+            validated,
         )
-    return training, validation, record
 
 
 def _as_it_began(given: dict[str, Any], state: State, folder: Path) -> LabelledData:

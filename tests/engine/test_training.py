@@ -167,8 +167,8 @@ def test_every_box_and_batches_without_any_are_trained_on(tmp_path, monkeypatch,
         lambda self, parts, *rest: counts.append(int((parts[0].labels >= 0).sum())) or step(self, parts, *rest),
     )
     engine.train(tmp_path / "data", out=tmp_path / "run", **QUICK | {"epochs": 1, "size": [70, 90]})
-    assert sorted(counts) == [0, 130]
-    assert "no validation split, so a seeded one of 1 images" in caplog.text
+    assert sorted(counts) == [0, 0, 130]
+    assert "no validation split, and too few different images with objects" in caplog.text
 
 
 @pytest.mark.parametrize("workers", [0, 1])
