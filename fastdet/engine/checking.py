@@ -8,13 +8,26 @@ from collections import Counter, defaultdict
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from fastdet.data.account import Account, LeftOut, Problem
 from fastdet.data.dataset import RELATIVE, Dataset
+from fastdet.data.object_sizes import TINY, ObjectSizes
 from fastdet.data.reading import read_data, separate_splits
 from fastdet.data.sources import prefetched
 from fastdet.engine.progress import tracked
+
+INPUT_SIDES = 416, 640, 1024  # the models' usual sizes
+
+
+@dataclasses.dataclass(frozen=True)
+class SizeSummary:
+    """An object's size is the side of a square of its box's area."""
+
+    percentiles: dict[str, float]  # the 10th, 50th and 90th, in the images' own pixels
+    under_8_px: dict[str, float]  # the share of the objects, in a square input of each side
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,6 +36,7 @@ class DataReport:
     boxes: int  # usable ones, without crowd regions
     splits: dict[str, dict[str, int]]  # the same two for each
     classes: dict[str, int]  # the boxes of each
+    object_sizes: dict[str, SizeSummary]  # of each split with objects in readable images
     problems: list[Problem]
     format: str
     left_out: list[LeftOut]
@@ -32,7 +46,8 @@ class DataReport:
     def as_json(self) -> dict[str, Any]:
         fields = {name: value for name, value in vars(self).items() if name not in ("title", "problem_lines")}
         problems = [problem._asdict() | {"file": str(problem.file)} for problem in self.problems]
-        return fields | {"problems": problems, "left_out": list(map(vars, self.left_out))}
+        sizes = {name: vars(summary) for name, summary in self.object_sizes.items()}
+        return fields | {"object_sizes": sizes, "problems": problems, "left_out": list(map(vars, self.left_out))}
 
 
 def check(data: str | Path, format: str | None = None) -> DataReport:
@@ -43,12 +58,14 @@ def check(data: str | Path, format: str | None = None) -> DataReport:
         format: coco, yolo, voc, labelme or cvat, where DATA has several; or yolo-box, yolo-polygon or yolo-pose.
     """
     labelled, counts, classes = read_data(data, format, every_image=True), {}, Counter[str]()
-    account = labelled.account
+    account, object_sizes = labelled.account, {}
     for name, dataset in labelled.splits.items():
         labels = dataset.objects.label[~dataset.objects.is_crowd].tolist()
         counts[name] = {"images": len(dataset.image_ids), "boxes": len(labels)}
         classes.update(dict.fromkeys(dataset.class_names, 0) | Counter(dataset.class_names[label] for label in labels))
-        _check_images(name, dataset, account)
+        objects = ObjectSizes.of(dataset, _check_images(name, dataset, account))
+        if len(objects.sizes):
+            object_sizes[name] = _summary(objects)
         dataset.check_masks(account, is_error=False)  # most models need no masks
     _report_copies(labelled.splits, account)
     return DataReport(
@@ -56,6 +73,7 @@ def check(data: str | Path, format: str | None = None) -> DataReport:
         boxes=sum(own["boxes"] for own in counts.values()),
         splits=counts,
         classes=dict(classes),
+        object_sizes=object_sizes,
         problems=account.problems,
         format=labelled.format,
         left_out=account.left_out,
@@ -67,9 +85,17 @@ def check(data: str | Path, format: str | None = None) -> DataReport:
     )
 
 
-def _check_images(split: str, dataset: Dataset, account: Account) -> None:
+def _summary(objects: ObjectSizes) -> SizeSummary:
+    return SizeSummary(
+        percentiles={str(rank): round(float(np.percentile(objects.sizes, rank)), 1) for rank in (10, 50, 90)},
+        under_8_px={str(side): round(objects.share_under(TINY, (side, side)), 4) for side in INPUT_SIDES},
+    )
+
+
+def _check_images(split: str, dataset: Dataset, account: Account) -> NDArray[np.float64]:
+    """Give each one's width and height, or zeros if it cannot be read."""
     readers = [functools.partial(_size_of, dataset, index, path) for index, path in enumerate(dataset.paths)]
-    sizes = tracked(prefetched(readers, torch.get_num_threads(), 16), len(readers), f"Checking {split}")
+    sizes = list(tracked(prefetched(readers, torch.get_num_threads(), 16), len(readers), f"Checking {split}"))
     for size, path, name, declared in zip(sizes, dataset.paths, dataset.file_names, dataset.sizes, strict=True):
         if path is None or size is None:
             account.error(dataset.source, None, "the image {} is missing", name)
@@ -78,6 +104,7 @@ def _check_images(split: str, dataset: Dataset, account: Account) -> None:
         elif declared.all() and tuple(declared) not in (RELATIVE, size):
             message = "it is {} x {}, but its labels say {:g} x {:g}; its boxes are scaled to fit"
             account.warn(path, None, message, *size, *declared)
+    return np.array([size if isinstance(size, tuple) else (0, 0) for size in sizes], np.float64).reshape(-1, 2)
 
 
 def _size_of(dataset: Dataset, index: int, path: str | None) -> tuple[int, ...] | Exception | None:

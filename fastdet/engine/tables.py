@@ -10,7 +10,7 @@ from rich.table import Column, Table
 
 from fastdet.data.account import examples
 from fastdet.engine.assigning import AssignedObject
-from fastdet.engine.checking import DataReport
+from fastdet.engine.checking import INPUT_SIDES, DataReport, SizeSummary
 from fastdet.engine.scoring import Evaluation
 
 MOST_LISTED = 30
@@ -49,11 +49,22 @@ def print_report(report: DataReport) -> None:
     print(f"Format: {report.title}")
     _print_table(["split", "images", "boxes"], ((name, *counts.values()) for name, counts in report.splits.items()))
     _print_table(["class", "boxes"], report.classes.items())
+    if report.object_sizes:
+        _print_object_sizes(report.object_sizes)
     for entry in report.left_out:
         print(f"left out: {_text(entry)}: {_text(examples(entry.files))}")
     for line in report.problem_lines:
         print(_text(line))
     print(f"{report.images} images, {report.boxes} boxes, {len(report.problems)} problems")
+
+
+def _print_object_sizes(summaries: dict[str, SizeSummary]) -> None:
+    print("The objects' sizes in pixels, and the share under 8 px at each --size:")
+    rows = []
+    for name, summary in summaries.items():
+        sizes = [f"{size:.0f}" for size in summary.percentiles.values()]
+        rows.append([name, *sizes, *(f"{share:.0%}" for share in summary.under_8_px.values())])
+    _print_table(["split", "10th pct.", "median", "90th pct.", *(f"at {side}" for side in INPUT_SIDES)], rows)
 
 
 def print_assignment(objects: list[AssignedObject]) -> None:
