@@ -23,7 +23,7 @@ class ObjectSizes(NamedTuple):
     def of(dataset: Dataset, frames: NDArray[np.float64]) -> "ObjectSizes":
         """`frames` has each image's width and height, or zeros to pass over it."""
         objects = dataset.objects
-        kept = ~objects.is_crowd & frames.all(1)[objects.image]
+        kept = ~objects.is_crowd & (frames[objects.image, 0] > 0)
         own, declared = frames[objects.image[kept]], dataset.sizes[objects.image[kept]]
         sides = objects.boxes[kept, 2:] * own / np.where(declared.all(1, keepdims=True), declared, own)
         return ObjectSizes(np.sqrt(sides.prod(1)), own)

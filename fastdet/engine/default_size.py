@@ -2,13 +2,16 @@
 
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from fastdet.data.dataset import Dataset
 from fastdet.data.object_sizes import TINY, ObjectSizes
 from fastdet.engine.limits import SIDES
-from fastdet.models.detector import STRIDE
+from fastdet.engine.recipe import PUBLISHED
+from fastdet.models.catalogue import Entry
+from fastdet.models.detector import STRIDE, Detector
 
 Size = tuple[int, int]  # height, width
 
@@ -51,10 +54,18 @@ def choose_size(objects: ObjectSizes, usual: Size, model_side: int) -> ChosenSiz
     return ChosenSize(chosen, reason + "; no default costs more, but a larger --size would find more" * is_bounded)
 
 
+def size_defaults(training: Dataset, entry: Entry, start: Detector | None) -> tuple[dict[str, Any], str]:
+    """Give the recipe's defaults for a run without a given size, and the reason for that size."""
+    usual = start.description.preprocessing.size if start else (entry.size, entry.size)
+    sides, reason = choose_size(ObjectSizes.sampled(training), usual, entry.size)
+    part = part_at(sides, entry.recipe.get("part", PUBLISHED["part"]), entry.size)
+    return {"size": sides[0] if sides[0] == sides[1] else sides, "part": part}, reason
+
+
 def part_at(size: Size, part: int, model_side: int) -> int:
-    """Give the images at a time that take no more memory than `part` did at the size that it was set for."""
-    usual_pixels = max(model_side, 640) ** 2  # the smaller YOLOXes share that of YOLOX-s
-    return max(min(part * usual_pixels // math.prod(size), part), 1)
+    """Halve the images that go through at a time for each doubling of the pixels, so that they take the same memory."""
+    usual_pixels = max(model_side, 640) ** 2  # the smaller YOLOXes have the part of YOLOX-s
+    return max(part >> max(round(math.log2(math.prod(size) / usual_pixels)), 0), 1)
 
 
 def _shrunk_under(objects: ObjectSizes, pixels: int, size: Size) -> float:

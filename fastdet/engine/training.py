@@ -16,6 +16,7 @@ from fastdet.data.batches import Sources
 from fastdet.data.dataset import Dataset
 from fastdet.data.pixel_range import choose_pixel_range
 from fastdet.engine import ranks, sizing
+from fastdet.engine.default_size import size_defaults
 from fastdet.engine.epochs import Loop
 from fastdet.engine.learner import Learner, fastest_precision
 from fastdet.engine.recipe import Recipe, choose_recipe
@@ -144,12 +145,8 @@ def _prepare(given: dict[str, Any], folder: RunFolder, execution: _Execution, ra
         check_masks(model, training, validation, given["data"])
     digest = labels_digest(training, validation, has_masks)
 
-    size = list(start.description.preprocessing.size) if start else [entry_of(model).size] * 2
-    defaults = {
-        **entry_of(model).recipe,
-        "size": size[0] if size[0] == size[1] else tuple(size),
-        "precision": fastest_precision(rank.device),
-    }
+    sized, _ = ({}, "as given") if "size" in given else size_defaults(training, entry_of(model), start)
+    defaults = {**entry_of(model).recipe, **sized, "precision": fastest_precision(rank.device)}
     options = {name: value for name, value in given.items() if name not in _INPUTS}
     counts = len(training.image_ids), len(validation.image_ids)
     recipe = choose_recipe(

@@ -477,7 +477,7 @@ def test_an_empty_validation_folder_is_replaced_by_held_out_images(tmp_path):
         path.write_bytes(path.read_bytes() + path.name.encode())  # copies are never divided
     train, validation, is_held_out = read_data(tmp_path).for_training()
     assert (len(train.paths) + len(validation.paths), is_held_out) == (5, True)
-    found = [{"image_id": validation.image_ids[0], "category_id": 0, "bbox": BOX, "score": 1}]
+    found = [{"image_id": image, "category_id": 0, "bbox": BOX, "score": 1} for image in validation.image_ids]
     build(tmp_path, {"found.json": found})
     assert engine.evaluate(tmp_path, results=tmp_path / "found.json").metrics["AP"] == pytest.approx(1)
 

@@ -6,6 +6,7 @@ import math
 import cv2
 import numpy as np
 import pytest
+import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -58,7 +59,7 @@ def test_a_chosen_size_is_within_the_bound_and_loses_no_more_objects(sizes, fram
 
 def test_a_larger_size_takes_fewer_images_at_a_time():
     cases = ((544, 960), 16, 416), ((1280, 1280), 16, 640), ((1280, 1280), 2, 1024), ((320, 320), 16, 640)
-    assert [part_at(*case) for case in cases] == [12, 4, 1, 16]
+    assert [part_at(*case) for case in cases] == [16, 4, 1, 16]
 
 
 @pytest.mark.parametrize(("folder", "split"), [("bccd", "train"), ("nuclei", "train"), ("coco_photos", "val")])
@@ -117,3 +118,16 @@ def test_small_photos_in_large_frames_score_better_at_the_chosen_size(frames, na
     assert chosen.sides == (608, 1056)
     usual, larger = (engine.evaluate(frames, nano, size=size).metrics["AP"] for size in (416, chosen.sides))
     assert larger > usual + 0.1  # 0.156 against 0.008
+
+
+def test_a_run_takes_the_chosen_size_through_to_its_export(frames, nano_weights, tmp_path, monkeypatch):
+    monkeypatch.setattr("fastdet.engine.plots.plot_history", lambda _, path: path.touch())  # it is slow
+    options = {"weights": nano_weights, "epochs": 1, "batch": 1, "freeze": 5, "lr": 1e-6, "device": "cpu"}
+    run = engine.train(frames, out=tmp_path / "run", **options)
+    assert yaml.safe_load((tmp_path / "run/config.yaml").read_text())["size"] == [608, 1056]
+    exported = engine.export(run.last, out=tmp_path / "run.onnx", max_detections=1000)
+    assert run.history[-1]["AP"] > 0.02
+    assert engine.evaluate(frames, exported).metrics["AP"] == pytest.approx(run.history[-1]["AP"], abs=1e-3)
+
+    run = engine.train(frames, out=tmp_path / "given", size=64, **options)
+    assert engine.load(run.last).description.preprocessing.size == (64, 64)
