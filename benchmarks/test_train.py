@@ -101,6 +101,7 @@ print(time.perf_counter() - start)
 """
 OUR_EPOCHS = """
 import sys, fastdet
+fastdet.engine.keep_freed_memory()  # as the command does
 print(fastdet.engine.train(sys.argv[1], weights=sys.argv[4], out=sys.argv[2], epochs=3, batch=8).history[1]["seconds"])
 """
 

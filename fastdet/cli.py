@@ -1,12 +1,13 @@
 """The `fastdet` command."""
 
 import argparse
-import itertools
+import contextlib
 import json
 import logging
 import os
+import shlex
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ _EXTRAS = dict.fromkeys(
     (
         "cv2",
         "docstring_parser",
+        "filelock",
         "hotcoco",
         "joblib",
         "lxml",
@@ -31,6 +33,9 @@ _EXTRAS = dict.fromkeys(
     "train",
 )
 _EXTRAS |= dict.fromkeys(("onnx", "onnxruntime", "onnxscript"), "export")
+
+_UNSTORED_OPTIONS = "device", "devices", "workers", "cache"  # with --compile, what a resumed run must be told again
+_PREDICTING_KEEPS = 32 << 20  # bytes in a freed block; as far as glibc would go by itself
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -70,26 +75,62 @@ def _run(arguments: Sequence[str]) -> int:
         options[name].add_to(subcommands.add_parser(name, help=summary, description=summary))
     parsed = parser.parse_args(arguments)
     _, run = commands[parsed.command]
-    return run(options[parsed.command].chosen(parsed, subcommands.choices[parsed.command]))
+    chosen = options[parsed.command].chosen(parsed, subcommands.choices[parsed.command])
+    if parsed.command == "train":
+        engine.keep_freed_memory()
+    elif parsed.command in ("predict", "eval"):
+        engine.keep_freed_memory(_PREDICTING_KEEPS)
+    with _with_out(parsed.command, chosen) as chosen:
+        return run(chosen)
 
 
-def _new_run(command: str) -> str:
-    from fastdet.data.layout import RUNS
+@contextlib.contextmanager
+def _with_out(command: str, options: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """Give a new folder to a command that needs one."""
+    from fastdet.engine.claims import new_run
 
-    paths = (Path(RUNS, command if number == 1 else f"{command}-{number}") for number in itertools.count(1))
-    return str(next(path for path in paths if not path.exists()))
+    if "out" in options or command in ("check", "export"):
+        yield options
+    elif command == "train" and (options.get("resume") or "WORLD_SIZE" in os.environ):
+        raise ValueError("give the run's folder as --out")  # each rank would make its own
+    else:
+        with new_run(command) as out:
+            yield options | {"out": str(out)}
 
 
 def _train(options: dict[str, Any]) -> int:
     from fastdet.engine import train
 
-    if "out" not in options and (options.get("resume") or "WORLD_SIZE" in os.environ):
-        raise ValueError("give the run's folder as --out")  # each rank would make its own
-    options.setdefault("out", _new_run("train"))
-    run = train(**options)
+    try:
+        run = train(**options)
+    except KeyboardInterrupt:
+        if advice := _how_to_resume(options):
+            print(f"\nfastdet: interrupted{advice}", file=sys.stderr)
+        raise
+    except OSError as error:
+        if isinstance(error, FileExistsError) or "go on with --resume" not in str(error):
+            raise
+        raise OSError(f"{error}{_how_to_resume(options)}") from error
     if os.environ.get("RANK", "0") == "0":
         print(f"Saved {run.last}, and {run.best}" + ("" if run.best_ap is None else f" with AP {run.best_ap:.3f}"))
     return 0
+
+
+def _how_to_resume(options: dict[str, Any]) -> str:
+    """Give the end of a message, whose last line can be pasted into a shell; or nothing if no run has begun."""
+    from fastdet.engine.run_folder import RunFolder
+
+    folder = RunFolder(Path(options["out"]).expanduser().absolute())
+    if not folder.has_run() or os.environ.get("RANK", "0") != "0":
+        return ""
+    arguments = ["train", "--resume", "--out", str(folder.path)]
+    for name in _UNSTORED_OPTIONS:
+        arguments += [f"--{name}", str(options[name])] if name in options else []
+    arguments += ["--compile"] if options.get("compile") else []
+    if "WORLD_SIZE" in os.environ:
+        return f". To go on, give torchrun its options as before, and then:\n  -m fastdet {shlex.join(arguments)}"
+    program = [sys.executable, "-m", "fastdet"] if Path(sys.argv[0]).name == "__main__.py" else ["fastdet"]
+    return f". To go on:\n  {shlex.join(program + arguments)}"
 
 
 def _check(options: dict[str, Any]) -> int:
@@ -108,7 +149,6 @@ def _assign(options: dict[str, Any]) -> int:
     from fastdet.engine import assign
     from fastdet.engine.tables import print_assignment
 
-    options.setdefault("out", _new_run("assign"))
     print_assignment(assign(**options))
     print(f"Saved in {options['out']}")
     return 0
@@ -117,10 +157,9 @@ def _assign(options: dict[str, Any]) -> int:
 def _predict(options: dict[str, Any]) -> int:
     from fastdet.engine import predictions
 
-    options.setdefault("out", _new_run("predict"))
     found = read = unreadable = 0
     for prediction in predictions(**options):
-        found += len(prediction.scores)
+        found += len(prediction)
         read += not prediction.error
         unreadable += bool(prediction.error)
     print(
@@ -135,7 +174,6 @@ def _evaluate(options: dict[str, Any]) -> int:
     from fastdet.engine.tables import print_evaluation
 
     as_json = options.pop("json", False)
-    options.setdefault("out", _new_run("eval"))
     evaluation = evaluate(**options)
     if as_json:
         print(json.dumps(evaluation.as_json()))

@@ -1,6 +1,10 @@
 """Making batches in worker processes."""
 
-from collections.abc import Generator, Iterable
+import contextlib
+import logging
+import pickle
+from collections.abc import Generator, Iterable, Iterator
+from typing import Any
 
 import cv2
 import torch
@@ -8,15 +12,78 @@ from torch.utils.data import DataLoader
 
 from fastdet.data.batches import Batch, Request, Sources, make_batch
 
+_LOST_WORKER = "a loader's worker was killed, most often for lack of memory; go on with --resume and fewer --workers"
+_MORE_SHARED_MEMORY = "enlarge /dev/shm, as by Docker's --shm-size"
+
 
 def load_batches(
     sources: Sources, fill: int, requests: Iterable[Request], workers: int, *, pin: bool = False
 ) -> Generator[Batch, None, None]:
     options = {"num_workers": workers, "pin_memory": pin, "worker_init_fn": _start_worker}
-    for batch in DataLoader(_Batches(sources, fill), None, sampler=requests, **options):  # type: ignore[arg-type]
-        if isinstance(batch, Exception):
-            raise batch
-        yield batch
+    loader = DataLoader(
+        _Batches(sources, fill),
+        None,
+        sampler=requests,
+        collate_fn=_packed if workers else lambda batch: (batch, False),  # type: ignore[arg-type]
+        **options,  # type: ignore[arg-type]
+    )
+    try:
+        batches, has_warned = iter(loader), False
+    except RuntimeError as error:  # workers that are not forked get the sources through shared memory
+        if "shared memory" not in str(error) and "No space left" not in str(error):
+            raise
+        raise OSError(
+            f"shared memory is too small to start the workers; {_MORE_SHARED_MEMORY}, or pass --workers 0"
+        ) from error
+    try:
+        for batch, is_piped in batches:
+            if isinstance(batch, Exception):
+                raise batch
+            if is_piped and not has_warned:
+                has_warned = True
+                logging.getLogger("fastdet").warning(
+                    "shared memory is full, so batches come through a pipe, which is slower; %s", _MORE_SHARED_MEMORY
+                )
+            yield batch
+    except (ConnectionError, EOFError) as error:  # it died while it handed a batch over
+        raise ChildProcessError(_LOST_WORKER) from error
+    finally:
+        del batches  # which stops the workers; a traceback would keep them alive
+
+
+@contextlib.contextmanager
+def reporting_lost_workers() -> Iterator[None]:
+    """torch raises from a signal handler, wherever the program then is, so this goes around all of the training."""
+    try:
+        yield
+    except RuntimeError as error:
+        if not str(error).startswith("DataLoader worker (pid"):
+            raise
+        raise ChildProcessError(_LOST_WORKER) from error
+
+
+def _packed(batch: Batch | Exception) -> tuple[object, bool]:
+    """Also tell whether it goes through the pipe.
+
+    Left to torch, a queue's thread would ask for the shared memory, drop the batch if there is none, and hang the run.
+    """
+    try:
+        for tensor in () if isinstance(batch, Exception) else (*batch[:3], *(batch.masks or ())):
+            if tensor is not None:
+                tensor.share_memory_()
+    except RuntimeError:
+        return _ByValue(batch), True
+    return batch, False
+
+
+class _ByValue:
+    """Arrives as what it wraps, with the tensors' bytes in the message itself."""
+
+    def __init__(self, value: object) -> None:
+        self.pickled = pickle.dumps(value)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickle.loads, (self.pickled,)
 
 
 class _Batches(torch.utils.data.Dataset[Batch | Exception]):

@@ -23,10 +23,11 @@ def collector_paused() -> Iterator[None]:
             gc.enable()
 
 
-def keep_freed_memory(largest: int) -> None:
+def keep_freed_memory(largest: int = ANY_SIZE) -> None:
     """Keep blocks of up to that many bytes, for the rest of the process. The limit only ever rises.
 
     glibc would return each batch's activations to the system, and the next would fault them in again.
+    It cannot be undone, so fastdet calls it only in processes of its own.
     """
     global _largest_kept
     if largest > _largest_kept and platform.libc_ver()[0] == "glibc":

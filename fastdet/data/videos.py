@@ -38,6 +38,11 @@ def decode_frames(video: cv2.VideoCapture, path: Path) -> Iterator[tuple[int, Pi
         raise ValueError(f"{path} is damaged: {last + 1 - decoded} of its {last + 1} frames cannot be decoded")
 
 
+def is_complete(path: Path, frames: int) -> bool:
+    """For an MP4 file that OpenCV has just written. Its index comes last, and does count the frames."""
+    return not _is_cut_short(path) and open_video(path).get(cv2.CAP_PROP_FRAME_COUNT) == frames
+
+
 def _is_cut_short(path: Path) -> bool:
     """MP4, AVI and Matroska are runs of chunks that each state their length. Streams, such as MPEG's, state none."""
     with path.open("rb") as file:

@@ -1,5 +1,6 @@
 """Train, load, run, score and export detectors. It needs the `train` extra."""
 
+from fastdet.data.memory import keep_freed_memory
 from fastdet.engine.assigning import assign
 from fastdet.engine.checking import check
 from fastdet.engine.evaluation import evaluate
@@ -20,6 +21,7 @@ __all__ = [
     "check",
     "evaluate",
     "export",
+    "keep_freed_memory",
     "load",
     "predict",
     "predictions",

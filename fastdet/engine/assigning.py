@@ -11,15 +11,16 @@ from torch import Tensor
 
 from fastdet.data.account import Account
 from fastdet.data.batches import Sources
+from fastdet.data.dataset import Dataset
 from fastdet.data.images import Pixels, letterbox
 from fastdet.data.reading import read_for_training, read_split
 from fastdet.engine.drawing import colour_of, draw
-from fastdet.engine.files import check_writable, fresh_folder, mark_if_new, replacing
 from fastdet.engine.limits import input_size
+from fastdet.engine.outputs import OutputFolder, output_folder
 from fastdet.engine.progress import tracked
 from fastdet.engine.runners import choose_device
 from fastdet.engine.weights import Weights, detector_of
-from fastdet.models import Targets, for_inference
+from fastdet.models import Description, Detector, Targets, for_inference
 from fastdet.models.catalogue import adapt, build
 from fastdet.models.detector import Explanation
 
@@ -59,19 +60,33 @@ def assign(
         pictures: How many images to draw, from the first; as many again with an object that got nothing.
     """
     dataset = read_split(data, split, format).cleaned(Account()) if split else read_for_training(data, format)[0]
-    folder, (source, description) = Path(out or "").expanduser(), detector_of(weights, model, None)
-    if out is not None:
-        check_writable(
-            [folder / "pictures", folder / "objects.json"],
-            overwrite=overwrite,
-            inputs=list(map(Path, dataset.image_paths())),
-        )
-        mark_if_new(folder)
-        fresh_folder(folder / "pictures")
+    source, description = detector_of(weights, model, None)
     # As a run of fine-tuning would begin.
     adapt(source, detector := build(description.model, class_names=dataset.class_names, **description.options))
     place, sides = choose_device(device), input_size(size, description.preprocessing.size)
     detector = for_inference(detector, place)
+    names, inputs = ["pictures", "objects.json"], map(Path, dataset.image_paths())
+    with output_folder(out, names, overwrite=overwrite, inputs=inputs) as folder:
+        if folder:
+            folder.check_free(_picture_name(dataset, index) for index in range(len(dataset.file_names)))
+            folder.begin()
+            folder.subfolder("pictures")
+        objects = _assign_all(dataset, detector, description, sides, place, folder, pictures)
+        if folder:
+            with folder.writing("objects.json") as draft:
+                draft.write_text(json.dumps([own._asdict() for own in objects]))
+    return objects
+
+
+def _assign_all(
+    dataset: Dataset,
+    detector: Detector,
+    description: Description,
+    sides: tuple[int, int],
+    place: torch.device,
+    folder: OutputFolder | None,
+    pictures: int,
+) -> list[AssignedObject]:
     sources = Sources(dataset, sides, cache=False, pixel_range=description.preprocessing.pixel_range)
     canvas, objects, spare_pictures = np.empty((*sides, 3), np.uint8), [], pictures
     for index in tracked(range(sources.count), sources.count, "Assigning"):
@@ -96,15 +111,14 @@ def assign(
             for label, *row in zip(labels.tolist(), *(column.tolist() for column in columns), positives, strict=True)
         ]
         objects += own
-        if out is not None and (index < pictures or (0 in positives and (spare_pictures := spare_pictures - 1) >= 0)):
-            with replacing(
-                folder / "pictures" / f"{index:05d}_{PureWindowsPath(dataset.file_names[index]).stem}.jpg"
-            ) as draft:
+        if folder and (index < pictures or (0 in positives and (spare_pictures := spare_pictures - 1) >= 0)):
+            with folder.writing(_picture_name(dataset, index)) as draft:
                 draft.write_bytes(cv2.imencode(".jpg", _picture(canvas, boxes, own, found))[1].tobytes())
-    if out is not None:
-        with replacing(folder / "objects.json") as draft:
-            draft.write_text(json.dumps([own._asdict() for own in objects]))
     return objects
+
+
+def _picture_name(dataset: Dataset, index: int) -> str:
+    return f"pictures/{index:05d}_{PureWindowsPath(dataset.file_names[index]).stem}.jpg"
 
 
 def _picture(canvas: Pixels, boxes: Tensor, objects: list[AssignedObject], found: Explanation) -> Pixels:

@@ -13,7 +13,6 @@ import torch
 from fastdet.data.batches import Batch, Sources
 from fastdet.data.dataset import Dataset, Results
 from fastdet.data.loading import load_batches
-from fastdet.data.memory import ANY_SIZE, keep_freed_memory
 from fastdet.engine.evaluation import detect_all
 from fastdet.engine.learner import Learner
 from fastdet.engine.progress import tracked
@@ -35,8 +34,6 @@ class Loop:
     def run(self, history: History) -> None:
         """Go on from the epochs in `history`, and add to it."""
         recipe = self.learner.recipe
-        keep_freed_memory(ANY_SIZE)
-        torch.backends.cudnn.benchmark = True
         with contextlib.closing(self._batches(len(history))) as batches:
             for epoch in range(len(history), recipe.epochs):
                 start = time.perf_counter()

@@ -16,15 +16,17 @@ from fastdet.data.dataset import Dataset, Results, frame_of
 from fastdet.data.labelled import LabelledData
 from fastdet.data.reading import read_data
 from fastdet.data.sources import File, Frame
-from fastdet.engine.files import check_writable, mark_if_new, replacing
 from fastdet.engine.lettering import KEY_FILE
 from fastdet.engine.limits import check_max_detections
+from fastdet.engine.outputs import OutputFolder, output_folder
 from fastdet.engine.predictor import Predictor
 from fastdet.engine.progress import tracked
 from fastdet.engine.scoring import Evaluation, score
 from fastdet.engine.weights import Weights
 from fastdet.models.catalogue import entry_of, is_on_a_pyramid
 from fastdet.models.detector import Description, class_key
+
+_PLOT_FILES = "precision_recall.png", "confusion.png", KEY_FILE
 
 
 def evaluate(
@@ -51,6 +53,7 @@ def evaluate(
         max_detections: The most that count for each image and class; a two-stage model keeps no more in an image.
         out: The folder for the metrics, the plots and the results file; the command makes a new one in runs/.
         overwrite: Replace what an earlier run left in the folder.
+        score: The lowest score to keep; by default the weights' own, which is low, as AP needs.
     """
     if (weights is None) == (results is None):
         raise ValueError("give either weights to run, or a results file to score")
@@ -63,20 +66,17 @@ def evaluate(
     dataset = labelled.for_scoring(split, record, has_weights=predictor is not None)
     if not dataset.image_ids or not dataset.class_ids:
         raise ValueError(f"{dataset.source} lists no {'categories' if dataset.image_ids else 'images'}")
-    names = ["metrics.json", "precision_recall.png", "confusion.png", *["results.json"] * (results is None)]
-    paths = [] if out is None else [Path(out).expanduser() / name for name in names]
-    key = [path.with_name(KEY_FILE) for path in paths[:1]]
-    check_writable(paths + key, overwrite=overwrite, inputs=[dataset.source, *([Path(results)] if results else [])])
-
-    found = (
-        read_results(str(results), dataset)
-        if predictor is None
-        else _detect(dataset, predictor, range(len(dataset.image_ids)), max_detections, options)
-    )
-    evaluation = score(dataset, found, max_detections)
-    if paths:
-        mark_if_new(paths[0].parent)
-        _save(evaluation, found, dataset, *paths)
+    names = ["metrics.json", *_PLOT_FILES, *["results.json"] * (results is None)]
+    inputs = [dataset.source, *([Path(results)] if results else [])]
+    with output_folder(out, names, overwrite=overwrite, inputs=inputs) as folder:
+        found = (
+            read_results(str(results), dataset)
+            if predictor is None
+            else _detect(dataset, predictor, range(len(dataset.image_ids)), max_detections, options)
+        )
+        evaluation = score(dataset, found, max_detections)
+        if folder:
+            _save(evaluation, folder, results_json(found, dataset) if results is None else None)
     return evaluation
 
 
@@ -92,6 +92,8 @@ def detect_all(dataset: Dataset, weights: Weights, images: range, limit: int, op
 
 def _detect(dataset: Dataset, predictor: Predictor, images: range, limit: int, options: dict[str, Any]) -> Results:
     paths = dataset.image_paths()
+    if options.get("score") is None:
+        predictor.options["score_threshold"] = predictor.description.score_threshold
     # The limit is for each class, so an image may need more. With two stages, each costs a pass of a head.
     if not entry_of(predictor.description.model).is_two_stage:
         predictor.options["max_detections"] = min(10 * max(limit, 100), predictor.most_detections)
@@ -152,21 +154,15 @@ def _match_classes(description: Description, dataset: Dataset) -> NDArray[np.int
     return label_of
 
 
-def _save(
-    evaluation: Evaluation,
-    found: Results,
-    dataset: Dataset,
-    metrics: Path,
-    curves: Path,
-    confusion: Path,
-    results: Path | None = None,
-) -> None:
+def _save(evaluation: Evaluation, folder: OutputFolder, results: str | None) -> None:
     from fastdet.engine import plots  # matplotlib is slow to import
 
-    with replacing(metrics) as draft:
+    folder.begin()
+    with folder.writing("metrics.json") as draft:
         draft.write_text(json.dumps(evaluation.as_json(), indent=2))
-    if results:
-        with replacing(results) as draft:
-            draft.write_text(results_json(found, dataset))
-    plots.plot_precision_recall(evaluation, curves)
-    plots.plot_confusion(evaluation, confusion)
+    if results is not None:
+        with folder.writing("results.json") as draft:
+            draft.write_text(results)
+    with folder.leaving_to_others(*_PLOT_FILES):
+        plots.plot_precision_recall(evaluation, folder.path / _PLOT_FILES[0])
+        plots.plot_confusion(evaluation, folder.path / _PLOT_FILES[1])

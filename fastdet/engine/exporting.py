@@ -12,7 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from fastdet.contract.postprocess import Detections, ImageDetections
-from fastdet.engine.files import check_writable, replacing
+from fastdet.engine.claims import claimed_file
+from fastdet.engine.files import check_inputs_safe, check_replaceable, replacing
 from fastdet.engine.limits import input_size, postprocess_options
 from fastdet.engine.onnx_metadata import BUILT_IN_KEY
 from fastdet.engine.runners import open_onnx
@@ -43,6 +44,7 @@ def export(
         overwrite: Replace that file.
         raw: Give the head's outputs, without decoding and NMS.
         max_detections: The number of rows for each image.
+        score: The lowest score to keep; by default the weights' own.
     """
     source, description = detector_of(weights, model, names)
     path = Path(out or f"{description.model}.onnx").expanduser()
@@ -52,7 +54,6 @@ def export(
         raise ValueError(
             f"{description.model} has two stages, and only those with one export to ONNX; --out FILE.safetensors works"
         )
-    check_writable([path], overwrite=overwrite, inputs=[] if isinstance(weights, Detector) else [Path(weights)])
     score, nms = (
         description.score_threshold if score is None else score,
         description.iou_threshold if nms is None else nms,
@@ -68,13 +69,18 @@ def export(
     detector.description = dataclasses.replace(
         description, preprocessing=preprocessing, score_threshold=score, iou_threshold=nms
     )
-    if path.suffix.lower() == ".safetensors":
-        save(detector, path)
-        return path
-    folded = for_inference(detector, portable=True)
-    with replacing(path) as draft:
-        _write_onnx(folded, draft, {} if raw else options)
-        _check(folded, draft, options)
+    with claimed_file(path):
+        if path.is_dir():
+            raise FileExistsError(f"{path} is a folder, not a file; choose another --out")
+        check_inputs_safe([path], [] if isinstance(weights, Detector) else [Path(weights).expanduser()])
+        check_replaceable([path], overwrite=overwrite)
+        if path.suffix.lower() == ".safetensors":
+            save(detector, path)
+            return path
+        folded = for_inference(detector, portable=True)
+        with replacing(path) as draft:
+            _write_onnx(folded, draft, {} if raw else options)
+            _check(folded, draft, options)
     return path
 
 

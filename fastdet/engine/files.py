@@ -1,30 +1,42 @@
 """Writing without losing anything."""
 
 import contextlib
+import errno
 import os
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from fastdet.data.layout import OUTPUT_MARK
-
 DRAFT_PREFIX = ".fastdet-draft-"
+NO_ROOM = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
 
 
 @contextlib.contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Give a draft to write. It takes the path's place only if the block ends well."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=DRAFT_PREFIX) as folder:
-        yield (draft := Path(folder, path.name))
-        with draft.open("rb") as file:
-            os.fsync(file.fileno())
-        draft.replace(path)
+def replacing(path: Path, *, sync: bool = True) -> Iterator[Path]:
+    """Give a draft to write. It takes the path's place only if the block ends well, and with `sync` is on the disk."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent, prefix=DRAFT_PREFIX) as folder:
+            yield (draft := Path(folder, path.name))
+            if sync:
+                with draft.open("rb") as file:
+                    os.fsync(file.fileno())
+            draft.replace(path)
+    except OSError as error:
+        if error.errno in NO_ROOM and (error.filename is None or DRAFT_PREFIX in str(error.filename)):
+            error.filename = str(path)
+        raise
 
 
-def check_writable(paths: Iterable[Path], *, overwrite: bool, inputs: Iterable[Path] = ()) -> None:
-    """Refuse to replace what exists, and always to write over an input or into its folder of outputs."""
+def remove_drafts(folder: Path) -> None:
+    """Those of a command that was killed. The caller holds the folder's lock."""
+    for draft in folder.glob(f"{DRAFT_PREFIX}*"):
+        shutil.rmtree(draft)
+
+
+def check_inputs_safe(paths: Iterable[Path], inputs: Iterable[Path]) -> None:
+    """Refuse to write over an input, or into a folder of outputs that holds one."""
     existing = {path.resolve(): path for path in paths if path.exists()}
     for source in inputs if existing else ():
         for place in (resolved := source.resolve(), *resolved.parents):
@@ -32,23 +44,9 @@ def check_writable(paths: Iterable[Path], *, overwrite: bool, inputs: Iterable[P
                 raise FileExistsError(
                     f"writing {existing[place]} could replace the input {source}; choose another --out"
                 )
-    for path in existing.values():
-        if path.is_dir() and not (path / OUTPUT_MARK).exists():
-            raise FileExistsError(f"{path} exists, and is not from an earlier run; choose another --out")
-    if existing and not overwrite:
-        raise FileExistsError(f"{next(iter(existing.values()))} exists; choose another --out, or pass --overwrite")
 
 
-def mark_if_new(folder: Path) -> None:
-    """Make a command's output folder, so marked that it is never read back as data. A user's own stays unmarked."""
-    folder.mkdir(parents=True, exist_ok=True)
-    if not any(folder.iterdir()) and not folder.samefile(Path.cwd()):
-        (folder / OUTPUT_MARK).touch()
-
-
-def fresh_folder(path: Path) -> None:
-    """Make it, or empty that of an earlier run, which check_writable has allowed."""
-    if (path / OUTPUT_MARK).exists():
-        shutil.rmtree(path)
-    path.mkdir(parents=True)
-    (path / OUTPUT_MARK).touch()
+def check_replaceable(paths: Iterable[Path], *, overwrite: bool) -> None:
+    for path in paths:
+        if path.exists() and not overwrite:
+            raise FileExistsError(f"{path} exists; choose another --out, or pass --overwrite")

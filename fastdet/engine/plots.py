@@ -12,6 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.font_manager import FontProperties
 from matplotlib.text import Text
 
+from fastdet.engine.files import replacing
 from fastdet.engine.lettering import KEY_FILE, font_for, legible_names
 from fastdet.engine.scoring import Evaluation
 
@@ -36,7 +37,8 @@ def _save(axes: Axes, names: Iterable[Text], path: Path) -> None:
             name.set_fontproperties(FontProperties(fname=font_for(name.get_text()), size=name.get_fontsize()))
     if path.with_name(KEY_FILE).exists():
         axes.set_xlabel(f"{axes.get_xlabel()}\n(# is a class in {KEY_FILE})")
-    axes.figure.savefig(path, dpi=130)  # type: ignore[union-attr]
+    with replacing(path) as draft:
+        axes.figure.savefig(draft, dpi=130)  # type: ignore[union-attr]
 
 
 @_names_stay_text

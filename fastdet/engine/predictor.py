@@ -1,5 +1,6 @@
 """From frames of any size to detections in their own pixels."""
 
+import dataclasses
 import functools
 import itertools
 import logging
@@ -28,10 +29,12 @@ from fastdet.ops.nms import batched_nms
 
 MOST_BATCH_PIXELS = 2**28
 TILE_IOU = 0.65
+DEFAULT_SCORE = 0.25  # the weights' own threshold is far lower, for measuring AP
 
 
-class Prediction(NamedTuple):
-    """What was found in an image or a video frame, best first. An unreadable one has an `error`."""
+@dataclasses.dataclass(frozen=True, eq=False)
+class Prediction:
+    """What was found in an image or a video frame, best first; `len` counts it. An unreadable one has an `error`."""
 
     path: Path
     frame: int | None  # in a video, from 0
@@ -43,6 +46,9 @@ class Prediction(NamedTuple):
     names: list[str]  # of the labels
     error: str | None = None
     masks: list[Mask] | None = None  # from a model that has them
+
+    def __len__(self) -> int:
+        return len(self.scores)
 
 
 class _View(NamedTuple):
@@ -91,7 +97,7 @@ class Predictor:
             device: cpu, cuda, cuda:N or mps; by default the best there is.
             size: The network's input in pixels: a side, or [height,width]; by default the weights' own.
             batch: Images or tiles at a time; by default 4 on the CPU, whose caches that suits, and otherwise up to 16.
-            score: The lowest score to keep; by default the weights' own.
+            score: The lowest score to keep; by default 0.25, or the weights' own if that is higher.
             nms: The IoU above which a box suppresses another; by default the weights' own.
             agnostic: Let boxes suppress those of other classes too.
             classes: Keep only these classes, by name or number.
@@ -121,7 +127,7 @@ class Predictor:
         self.tile, self.overlap = tile, overlap
         self.most_detections: int = self._runner.built_in.get("max_detections", MOST_DETECTIONS)
         self.options: dict[str, Any] = postprocess_options(
-            description.score_threshold if score is None else score,
+            max(description.score_threshold, DEFAULT_SCORE) if score is None else score,
             description.iou_threshold if nms is None else nms,
             agnostic or self._runner.built_in.get("class_agnostic", False),
             min(300, self.most_detections) if max_detections is None else max_detections,

@@ -1,14 +1,18 @@
 """Running on several processes: under torchrun, or started here."""
 
 import contextlib
+import multiprocessing
 import os
 import tempfile
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import distributed
+
+from fastdet.data.memory import keep_freed_memory
 
 T = TypeVar("T")
 
@@ -104,12 +108,22 @@ def launch(work: Callable[[Rank], object], devices: Sequence[torch.device]) -> N
             max(torch.get_num_threads() // count, 1),
             errors,
         )
+        started = torch.multiprocessing.spawn(_start, arguments, count, join=False)  # type: ignore[attr-defined]
         try:
-            torch.multiprocessing.spawn(_start, arguments, count)  # type: ignore[attr-defined]
+            while not started.join():
+                pass
         except torch.multiprocessing.ProcessRaisedException:  # type: ignore[attr-defined]
             if errors.empty():
                 raise
             raise errors.get() from None
+        except torch.multiprocessing.ProcessExitedException as error:  # type: ignore[attr-defined]
+            raise ChildProcessError(
+                f"training {error}; if memory ran out, free some, and go on with --resume"
+            ) from None
+        finally:
+            for process in started.processes:  # an interrupt may have reached this process alone
+                process.kill()
+                process.join()
 
 
 def _start(
@@ -122,9 +136,18 @@ def _start(
 ) -> None:
     os.environ.update(RANK=str(index), LOCAL_RANK=str(index), WORLD_SIZE=str(len(devices)))
     torch.set_num_threads(threads)
+    keep_freed_memory()
+    threading.Thread(target=_end_with_parent, daemon=True).start()
     with joined(devices, address) as rank:
         try:
             work(rank)
         except (ValueError, OSError, FloatingPointError) as error:
             errors.put(error)
             raise
+
+
+def _end_with_parent() -> None:
+    """Or a killed command's ranks would train on, and hold its folder."""
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)

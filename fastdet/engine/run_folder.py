@@ -1,10 +1,12 @@
 """What a training run keeps on disk. The state is written first, and all else can be made again from it."""
 
+import contextlib
 import csv
 import json
-import shutil
+import os
 import time
 import typing
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,10 +20,12 @@ from torch import Tensor
 from fastdet.data.batches import Batch
 from fastdet.data.found_mask import Mask
 from fastdet.data.layout import RUN_MARK
+from fastdet.engine.claims import LOCK_FILE, claimed_folder
 from fastdet.engine.drawing import draw
-from fastdet.engine.files import DRAFT_PREFIX, replacing
+from fastdet.engine.files import DRAFT_PREFIX, remove_drafts, replacing
 from fastdet.engine.lettering import legible_names
 from fastdet.engine.option_values import read_options
+from fastdet.engine.ranks import Rank
 from fastdet.engine.recipe import Recipe
 from fastdet.engine.versions import stamped, upgraded
 from fastdet.engine.weights import METADATA_KEY, description_json, read_safetensors, save, skeleton_of
@@ -64,12 +68,30 @@ class RunFolder:
         self.best, self.last = path / "best.safetensors", path / "last.safetensors"
         self.events = path / f"events.out.tfevents.{time.time_ns()}"
 
+    @contextlib.contextmanager
+    def claimed(self, rank: Rank) -> Iterator[None]:
+        """The first rank, which alone writes, holds the lock. If it cannot, every rank raises."""
+        with contextlib.ExitStack() as stack:
+            refusal = None
+            try:
+                if rank.number == 0:
+                    stack.enter_context(claimed_folder(self.path))
+            except OSError as error:
+                refusal = error
+            if refusal := rank.gather(refusal)[0]:
+                raise refusal
+            yield
+
+    def has_run(self) -> bool:
+        """A config.yaml alone may be the user's. A copied run may have lost its hidden mark."""
+        return self.config.exists() and ((self.path / RUN_MARK).exists() or self.state.exists())
+
     def check_empty(self) -> None:
         if self.path.exists() and any(
-            not entry.name.startswith((DRAFT_PREFIX, RUN_MARK)) for entry in self.path.iterdir()
+            not entry.name.startswith((DRAFT_PREFIX, RUN_MARK, LOCK_FILE)) for entry in self.path.iterdir()
         ):
-            advice = "pass --resume to go on with its run, or " if self.config.exists() else ""
-            raise FileExistsError(f"{self.path} is not empty; {advice}choose another --out")
+            advice = "pass --resume to go on with its run, or" if self.has_run() else "it holds no run to resume, so"
+            raise FileExistsError(f"{self.path} is not empty; {advice} choose another --out")
 
     def read_config(self) -> dict[str, Any]:
         """With lists for pairs, as `begin` writes them."""
@@ -84,13 +106,12 @@ class RunFolder:
 
     def begin(self, config: dict[str, Any]) -> None:
         self.path.mkdir(parents=True, exist_ok=True)
-        (self.path / RUN_MARK).touch()
-        for draft in self.path.glob(f"{DRAFT_PREFIX}*"):  # of a run that was killed
-            shutil.rmtree(draft)
+        remove_drafts(self.path)
         with replacing(self.config) as draft:
             draft.write_text(
                 yaml.safe_dump(json.loads(json.dumps(stamped(config))), sort_keys=False, default_flow_style=None)
             )
+            (self.path / RUN_MARK).touch()
 
     def read_state(self) -> State | None:
         if not self.state.exists():
@@ -154,5 +175,11 @@ class RunFolder:
         for name, value in history[-1].items():
             if name != "epoch" and value is not None:
                 event.summary.value.add(tag=name, simple_value=value)
-        with self.events.open("ab") as file:
-            RecordWriter(file).write(event.SerializeToString())
+        size = self.events.stat().st_size if self.events.exists() else 0
+        try:
+            with self.events.open("ab") as file:
+                RecordWriter(file).write(event.SerializeToString())
+        except OSError:
+            with contextlib.suppress(OSError):
+                os.truncate(self.events, size)
+            raise

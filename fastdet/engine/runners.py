@@ -1,7 +1,8 @@
 """A network with its post-processing, on PyTorch or on ONNX Runtime."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,7 +11,6 @@ from torch import Tensor
 
 from fastdet.contract.common import check_choice
 from fastdet.contract.postprocess import Detections
-from fastdet.data.memory import keep_freed_memory
 from fastdet.engine.onnx_metadata import built_in_options, check_graph
 from fastdet.engine.weights import Weights, adjusted, detector_of, parse_description, skeleton_of
 from fastdet.models import Description, Detector, for_inference
@@ -46,7 +46,6 @@ def open_runner(
     detector, description = detector_of(weights, model, names)
     dtype = getattr(torch, precision)
     folded = for_inference(detector, device, dtype=dtype)
-    keep_freed_memory(32 << 20)  # as far as glibc would go by itself: the process may be the caller's
     detect = folded.predict if dtype == torch.float32 else functools.partial(predict_in_half, folded, dtype)
     return Runner(description, detect, None, {}, device)
 
@@ -71,6 +70,16 @@ def choose_device(name: str | None) -> torch.device:
     except (RuntimeError, AssertionError, ImportError) as error:
         raise ValueError(f"the device {name!r} is not available; use cpu, cuda, cuda:N or mps") from error
     return device
+
+
+@contextlib.contextmanager
+def tuning_convolutions() -> Iterator[None]:
+    """Let cuDNN time its algorithms for each shape. `cudnn.flags` would also reset the caller's other flags."""
+    was_tuning, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, True
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.benchmark = was_tuning
 
 
 def open_onnx(path: Path, device: torch.device) -> Runner:

@@ -4,8 +4,6 @@ import copy
 import logging
 import math
 import platform
-import shutil
-from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -23,7 +21,6 @@ COPIES_OF_WEIGHTS = 4  # still to come: a part's gradients, their sum, and AdamW
 
 PARTS_PER_WORKER = 2  # DataLoader's prefetch_factor
 MAX_PREFETCHED_BYTES = 8 * GIB  # for each rank, since they are pinned
-SHARED_MEMORY = Path("/dev/shm")  # through which Linux's workers hand over their batches
 
 
 def free_memory(device: torch.device) -> int | None:
@@ -81,15 +78,4 @@ def default_workers(recipe: Recipe, rank: Rank) -> int:
     wanted = max(int(joblib.cpu_count()) // neighbours - 1, 1)
     images = recipe.batch // (rank.total * recipe.accumulate)
     worker_bytes = PARTS_PER_WORKER * images * 3 * math.prod(recipe.largest_sides)
-    wanted = min(wanted, max(MAX_PREFETCHED_BYTES // worker_bytes, 1))
-    if not SHARED_MEMORY.is_dir():
-        return wanted
-    fitting = shutil.disk_usage(SHARED_MEMORY).free // (2 * neighbours * worker_bytes)  # half is left to others
-    if fitting < wanted and rank.number == 0:
-        logging.getLogger("fastdet").warning(
-            "%s has room for the batches of %d workers, not %d, so loading may be slow; enlarge it, as by --shm-size",
-            SHARED_MEMORY,
-            fitting,
-            wanted,
-        )
-    return min(wanted, fitting)
+    return min(wanted, max(MAX_PREFETCHED_BYTES // worker_bytes, 1))

@@ -14,6 +14,7 @@ import torch
 
 from fastdet.data.batches import Sources
 from fastdet.data.dataset import Dataset
+from fastdet.data.loading import reporting_lost_workers
 from fastdet.data.pixel_range import choose_pixel_range
 from fastdet.engine import ranks, sizing
 from fastdet.engine.default_size import size_defaults
@@ -22,7 +23,7 @@ from fastdet.engine.learner import Learner, fastest_precision
 from fastdet.engine.recipe import Recipe, choose_recipe
 from fastdet.engine.run_data import check_masks, labels_digest, read_run_data
 from fastdet.engine.run_folder import History, RunFolder, State, best_epoch
-from fastdet.engine.runners import choose_device
+from fastdet.engine.runners import choose_device, tuning_convolutions
 from fastdet.engine.weights import adjusted, load
 from fastdet.models import Detector, official
 from fastdet.models.catalogue import adapt, build, entry_of
@@ -93,16 +94,7 @@ def train(
         for name, value in ({"format": format, "model": model, "backbone": backbone} | options).items()
         if value is not None
     }
-    if resume and folder.config.exists():
-        given = _resumed(folder, given)
-    else:
-        folder.check_empty()
-    if "data" not in given:
-        raise ValueError(
-            f"{folder.path} has no run to resume; give the data" if resume else "give the data to train on"
-        )
-
-    work = functools.partial(_work, given, folder, _Execution(workers, cache, compile))
+    work = functools.partial(_work, given, resume, folder, _Execution(workers, cache, compile))
     if len(places) > 1 and not ranks.is_launched():
         ranks.launch(work, places)
         history = state.history if (state := folder.read_state()) else []
@@ -124,10 +116,19 @@ def _resumed(folder: RunFolder, given: dict[str, Any]) -> dict[str, Any]:
     return stored | given
 
 
-def _work(given: dict[str, Any], folder: RunFolder, execution: _Execution, rank: ranks.Rank) -> History:
-    loop, history = _prepare(given, folder, execution, rank)  # in a call of its own, so that the labels' text is freed
-    with contextlib.closing(loop.learner):
-        loop.run(history)
+def _work(given: dict[str, Any], resume: bool, folder: RunFolder, execution: _Execution, rank: ranks.Rank) -> History:
+    with folder.claimed(rank):
+        if resume and folder.has_run():
+            given = _resumed(folder, given)
+        else:
+            folder.check_empty()
+        if "data" not in given:
+            raise ValueError(
+                f"{folder.path} has no run to resume; give the data" if resume else "give the data to train on"
+            )
+        loop, history = _prepare(given, folder, execution, rank)  # in a call of its own, to free the labels' text
+        with contextlib.closing(loop.learner), tuning_convolutions(), reporting_lost_workers():
+            loop.run(history)
     return history
 
 

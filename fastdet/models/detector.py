@@ -13,8 +13,9 @@ from torch.nn.functional import pad
 from fastdet.contract.assignment import PerImage
 from fastdet.contract.common import shape_text
 from fastdet.contract.pixels import PERCENTILES, PixelRange
-from fastdet.contract.postprocess import Detections
+from fastdet.contract.postprocess import Detections, ImageDetections
 from fastdet.contract.split import RecordedSplit
+from fastdet.models.with_masks import WithMasks
 
 STRIDE = 32  # the coarsest that any backbone reaches
 
@@ -58,14 +59,23 @@ class Targets(NamedTuple):
     labels: PerImage  # [B, G], where a negative label pads; or a list of [Gi]
 
 
-class MaskedDetections(Detections):
+class MaskedImageDetections(WithMasks, ImageDetections):  # type: ignore[misc]
+    masks: Tensor  # [N, 28, 28]
+
+
+class MaskedDetections(WithMasks, Detections):  # type: ignore[misc]
     masks: Tensor  # [B, D, 28, 28] float32, probabilities across each box; padding is 0
 
     @classmethod
     def of(cls, found: Detections, masks: Tensor) -> "MaskedDetections":
-        masked = cls._make(found)
-        masked.masks = masks
-        return masked
+        return cls._make([*found, masks])
+
+    def unpadded(self) -> list[MaskedImageDetections]:  # type: ignore[override]
+        every = self.masks if self.counts.dim() else self.masks[None]
+        return [
+            MaskedImageDetections(*image, masks[: len(image.scores)])
+            for image, masks in zip(super().unpadded(), every, strict=True)
+        ]
 
 
 class Explanation(NamedTuple):

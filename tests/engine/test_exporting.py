@@ -16,6 +16,10 @@ from tests.inputs import from_corners, sprinkle
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 
 
+def rows_of(prediction):
+    return prediction.boxes, prediction.scores, prediction.labels
+
+
 @pytest.mark.parametrize("raw", [False, True])
 def test_an_export_detects_and_scores_as_pytorch_does(tmp_path, nano, photos, real_data, raw):
     path = engine.export(nano, out=tmp_path / "nano.onnx", raw=raw)
@@ -28,7 +32,7 @@ def test_an_export_detects_and_scores_as_pytorch_does(tmp_path, nano, photos, re
         found, expected = (
             engine.predict([photos[0], blank, *photos[20:23]], weights, **options) for weights in (path, nano)
         )
-        torch.testing.assert_close([own[4:7] for own in found], [own[4:7] for own in expected], rtol=1e-4, atol=1e-2)
+        torch.testing.assert_close(list(map(rows_of, found)), list(map(rows_of, expected)), rtol=1e-4, atol=1e-2)
         assert len(found[1].boxes) == 0 < sum(len(own.boxes) for own in found)
 
     with pytest.raises(ValueError, match="exported for"):
@@ -46,7 +50,7 @@ def test_yolov1_at_an_odd_size_and_a_wrong_export_is_not_kept(tmp_path, photos):
         engine.predict(photos[0], path, score=0),
         engine.predict(photos[0], detector, score=0, size=(70, 100), agnostic=True),
     )
-    torch.testing.assert_close(found[4:7], expected[4:7], rtol=1e-3, atol=1e-2)
+    torch.testing.assert_close(rows_of(found), rows_of(expected), rtol=1e-3, atol=1e-2)
     assert found.names == expected.names != []
 
     detector.description = dataclasses.replace(detector.description, preprocessing=models.Preprocessing((70, 100)))

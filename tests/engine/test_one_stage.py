@@ -83,7 +83,9 @@ def test_an_export_predicts_as_pytorch_does(tmp_path, photos, name, raw):
         engine.predict(photos[0], own, size=(90, 120), score=0.001, max_detections=8) for own in (path, detector)
     )
     assert len(found.boxes) > 3
-    torch.testing.assert_close(found[4:7], expected[4:7], rtol=1e-3, atol=1e-2)
+    torch.testing.assert_close(
+        *((own.boxes, own.scores, own.labels) for own in (found, expected)), rtol=1e-3, atol=1e-2
+    )
 
 
 def test_end_to_end_starts_from_yolox_and_needs_no_nms(tmp_path, data, nano_weights, photos):

@@ -88,7 +88,11 @@ def test_a_deeply_nested_argument_is_refused_briefly(chosen, capsys):
 
 
 def test_the_config_may_give_what_is_required(chosen, capsys):
-    assert chosen("predict --weights b", "source: 007\nweights: a\nout:") == {"source": ["007"], "weights": "b"}
+    assert chosen("predict --weights b", "source: 007\nweights: a\nout:") == {
+        "source": ["007"],
+        "weights": "b",
+        "out": "runs/predict",
+    }
     with pytest.raises(SystemExit, match="2"):
         chosen("predict")
     assert "required: source, --weights" in capsys.readouterr().err

@@ -149,3 +149,12 @@ def test_every_object_is_whole_and_not_tiny_in_some_tile(width, height, tile, da
 def test_a_bad_option_is_named(nano, photos, options, message):
     with pytest.raises(ValueError, match=message):
         engine.predict(photos[0], nano, **options)
+
+
+def test_a_predictor_keeps_what_predict_does_and_a_prediction_counts_it(nano, photos):
+    predictor = engine.Predictor(nano)
+    (found,), (expected,) = predictor.stream(photos[0]), engine.predict(photos[0], nano)
+    (every,) = engine.predict(photos[0], nano, score=nano.description.score_threshold)
+    assert len(found) == len(expected) == len(found.boxes) == (every.scores >= 0.25).sum() < len(every)
+    assert found
+    assert not predictor(np.zeros((9, 9, 3), np.uint8))

@@ -1,8 +1,6 @@
 """How a run fits itself to its machine: parts, workers, GPUs, and the operators of a step."""
 
 import collections
-import shutil
-import types
 
 import pytest
 import torch
@@ -79,26 +77,21 @@ def test_a_run_that_runs_out_of_memory_goes_on_in_more_parts(tmp_path, data, mon
 
 
 @pytest.mark.parametrize(
-    ("cores", "hosts", "accumulate", "shared_gib", "workers"),
+    ("cores", "hosts", "accumulate", "workers"),
     [
-        (32, "a", 4, 64, 31),
-        (1, "a", 4, 64, 1),
-        (64, "aaaa", 1, 64, 15),
-        (64, "aabb", 1, 64, 31),
-        (256, "a", 1, 512, 34),  # each holds two parts of 64 images of 800 pixels, and 8 GiB is the limit
-        (32, "a", 4, 1, 8),
-        (32, "a", 4, 1 / 16, 0),  # as Docker gives
+        (32, "a", 4, 31),
+        (1, "a", 4, 1),
+        (64, "aaaa", 1, 15),
+        (64, "aabb", 1, 31),
+        (256, "a", 1, 34),  # each holds two parts of 64 images of 800 pixels, and 8 GiB is the limit
     ],
 )
-def test_workers_go_by_cores_and_memory(monkeypatch, tmp_path, caplog, cores, hosts, accumulate, shared_gib, workers):
+def test_workers_go_by_cores_and_memory(monkeypatch, cores, hosts, accumulate, workers):
     monkeypatch.setattr("joblib.cpu_count", lambda: cores)
     monkeypatch.setattr("platform.node", lambda: "a")
     monkeypatch.setattr(ranks.Rank, "gather", lambda *_: list(hosts))
-    monkeypatch.setattr(sizing, "SHARED_MEMORY", tmp_path)
-    monkeypatch.setattr(shutil, "disk_usage", lambda _: types.SimpleNamespace(free=int(shared_gib * GIB)))
     recipe = recipe_for("yolox-s", ranks=len(hosts), accumulate=accumulate)
     assert sizing.default_workers(recipe, ranks.Rank(0, len(hosts), torch.device("cuda"))) == workers
-    assert ("--shm-size" in caplog.text) == (shared_gib <= 1)
     assert sizing.default_workers(recipe, ranks.Rank(0, 1, CPU)) == 0
 
 
