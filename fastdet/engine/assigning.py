@@ -23,6 +23,7 @@ from fastdet.engine.weights import Weights, detector_of
 from fastdet.models import Description, Detector, Targets, for_inference
 from fastdet.models.catalogue import adapt, build
 from fastdet.models.detector import Explanation
+from fastdet.models.yolox import set_candidates
 
 
 class AssignedObject(NamedTuple):
@@ -45,6 +46,9 @@ def assign(
     overwrite: bool = False,
     pictures: int = 16,
     model: str | None = None,
+    activation: str | None = None,
+    normalised: bool | None = None,
+    candidates: str = "center",
     device: str | None = None,
     size: int | tuple[int, int] | None = None,
 ) -> list[AssignedObject]:
@@ -58,11 +62,13 @@ def assign(
         out: The folder for the pictures and objects.json; the command makes a new one in runs/.
         overwrite: Replace what an earlier run left in the folder.
         pictures: How many images to draw, from the first; as many again with an object that got nothing.
+        candidates: For a YOLOX, the rule that train is given: center or box_or_center.
     """
     dataset = read_split(data, split, format).cleaned(Account()) if split else read_for_training(data, format)[0]
-    source, description = detector_of(weights, model, None)
+    source, description = detector_of(weights, model, None, activation=activation, normalised=normalised)
     # As a run of fine-tuning would begin.
     adapt(source, detector := build(description.model, class_names=dataset.class_names, **description.options))
+    set_candidates(detector, candidates)
     place, sides = choose_device(device), input_size(size, description.preprocessing.size)
     detector = for_inference(detector, place)
     names, inputs = ["pictures", "objects.json"], map(Path, dataset.image_paths())

@@ -30,6 +30,8 @@ def export(
     raw: bool = False,
     model: str | None = None,
     names: Sequence[str] | None = None,
+    activation: str | None = None,
+    normalised: bool | None = None,
     size: int | tuple[int, int] | None = None,
     score: float | None = None,
     nms: float | None = None,
@@ -46,7 +48,7 @@ def export(
         max_detections: The number of rows for each image.
         score: The lowest score to keep; by default the weights' own.
     """
-    source, description = detector_of(weights, model, names)
+    source, description = detector_of(weights, model, names, activation=activation, normalised=normalised)
     path = Path(out or f"{description.model}.onnx").expanduser()
     if path.suffix.lower() not in (".onnx", ".safetensors"):
         raise ValueError(f"out is {path} but must end in .onnx or .safetensors")

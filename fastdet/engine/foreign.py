@@ -16,7 +16,9 @@ from torch import Tensor
 
 from fastdet.engine.files import replacing
 from fastdet.engine.progress import tracked
-from fastdet.models import Detector, mmdet_weights, official
+from fastdet.models import Detector, forensics, mmdet_weights, official
+from fastdet.models.blocks import imagenet_statistics
+from fastdet.models.catalogue import option_of
 from fastdet.models.restoring import check_dense, restored
 
 
@@ -36,7 +38,8 @@ _UNUSED = [
 ]
 
 
-def read_pickled(path: Path) -> Detector:
+def read_pickled(path: Path, stated: Mapping[str, Any]) -> Detector:
+    """`stated` holds what the user says of a YOLOX's training: its `activation`, and whether it is `normalised`."""
     try:
         with torch.serialization.safe_globals([(_Unused, name) for name in _UNUSED]):
             content: Any = torch.load(path, "cpu", weights_only=True)
@@ -53,12 +56,40 @@ def read_pickled(path: Path) -> Detector:
     if any(key.removeprefix("module.").startswith(("bbox_head.", "roi_head.")) for key in state):
         return _from_mmdetection(state, content.get("meta"))
     name, classes, tensors = official.convert(state)
-    detector = restored(name, classes, tensors, _usual_names(classes), {})
-    if official.looks_normalised(tensors):
+    return _yolox(path, name, classes, tensors, stated)
+
+
+def _yolox(path: Path, name: str, classes: int, tensors: dict[str, Tensor], stated: Mapping[str, Any]) -> Detector:
+    """Such a file holds only tensors, so what is not stated is read from its batch norms."""
+    options = {option: value for option, value in stated.items() if value is not None}
+    detector = restored(name, classes, tensors, _usual_names(classes), options | {"normalised": False})
+    _check_activation(path, detector, is_stated="activation" in options)
+    if "normalised" not in options and forensics.saw_normalised_pixels(detector):
         logging.getLogger("fastdet").warning(
-            "%s looks trained on normalised RGB, as before YOLOX 0.1.1, but fastdet gives it BGR from 0 to 255", path
+            "%s is given normalised RGB, as in ByteTrack and YOLOX before 0.1.1, since its first batch norm was "
+            "trained on that; --normalised true or false overrules this",
+            path,
         )
+        options["normalised"] = True
+    if options.get("normalised"):
+        statistics = {f"backbone.{statistic}": tensor for statistic, tensor in imagenet_statistics().items()}
+        return restored(name, classes, tensors | statistics, _usual_names(classes), options)
+    detector.description = dataclasses.replace(detector.description, options=options)
     return detector
+
+
+def _check_activation(path: Path, detector: Detector, *, is_stated: bool) -> None:
+    activation = option_of(detector.description, "activation")
+    better = forensics.better_activations(detector, activation)
+    if better and is_stated:
+        logging.getLogger("fastdet").warning(
+            "%s runs with %s, as asked, but its batch norms fit %s far better", path, activation, better[0]
+        )
+    elif better and activation == "silu":  # Darknet-53's LeakyReLU is fixed in YOLOX's code
+        raise ValueError(
+            f"its batch norms show that it was trained with {' or '.join(better)}, not silu; "
+            f"pass the `act` of its experiment, as in --activation {better[0]}"
+        )
 
 
 def _from_mmdetection(state: Mapping[str, Tensor], meta: Any) -> Detector:
@@ -85,7 +116,7 @@ def official_release(model: str) -> Path:
             with urllib.request.urlopen(url, timeout=30) as response, draft.open("wb") as file:
                 mebibytes = -(-int(response.headers.get("Content-Length", 0)) // 2**20) or None
                 file.writelines(tracked(iter(lambda: response.read(2**20), b""), mebibytes, f"Fetching {path.name}"))
-            read_pickled(draft)  # so that a broken download is never cached
+            read_pickled(draft, {})  # so that a broken download is never cached
         except (OSError, ValueError, http.client.HTTPException) as error:
             raise OSError(
                 f"cannot fetch {url}: {error}. If you are offline, get it elsewhere and put it at {path}"

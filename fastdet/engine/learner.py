@@ -15,6 +15,8 @@ from fastdet.data.batches import Batch
 from fastdet.engine.compiling import CompiledLoss
 from fastdet.engine.recipe import Recipe
 from fastdet.models import Detector, Targets, for_inference
+from fastdet.models.ota import Ota
+from fastdet.models.yolox import set_candidates
 
 
 def fastest_precision(device: torch.device) -> str:
@@ -73,6 +75,9 @@ class Learner:
         self.detector, self.recipe, self.device = detector, recipe, device
         detector.to(device, memory_format=torch.channels_last).train()  # type: ignore[call-overload]
         detector.squared_weight = recipe.squared_weight
+        set_candidates(detector, recipe.candidates)
+        if isinstance(detector, Ota):
+            detector.weigh_by_iou = recipe.weigh_by_iou
         if recipe.freeze > len(stages := detector.stages()):
             raise ValueError(f"freeze is {recipe.freeze}, but the backbone has {len(stages)} stages")
         self._frozen = [stage.eval().requires_grad_(False) for stage in stages[: recipe.freeze]]

@@ -76,6 +76,8 @@ class Predictor:
         *,
         model: str | None = None,
         names: Sequence[str] | None = None,
+        activation: str | None = None,
+        normalised: bool | None = None,
         device: str | None = None,
         size: int | tuple[int, int] | None = None,
         batch: int | None = None,
@@ -94,6 +96,8 @@ class Predictor:
             weights: A .safetensors, .pth or exported .onnx file, or coco for the official release.
             model: Whose official release coco means; by default yolox-s.
             names: Class names, in place of the weights' own.
+            activation: A YOLOX's: silu, relu or lrelu. A .pth that was not trained with the usual one needs it.
+            normalised: true if a YOLOX takes normalised RGB, as ByteTrack's do; by default the weights show it.
             device: cpu, cuda, cuda:N or mps; by default the best there is.
             size: The network's input in pixels: a side, or [height,width]; by default the weights' own.
             batch: Images or tiles at a time; by default 4 on the CPU, whose caches that suits, and otherwise up to 16.
@@ -107,7 +111,8 @@ class Predictor:
             precision: Of the network: float32, bfloat16 or float16. Boxes are decoded in float32.
         """
         place = choose_device(device)
-        self._runner = open_runner(weights, model, names, place, precision)
+        stated = {"activation": activation, "normalised": normalised}
+        self._runner = open_runner(weights, model, names, place, precision, stated)
         self._transfers = transfers_for(self._runner.device)
         self.description = description = self._runner.description
         self.size = input_size(size, description.preprocessing.size)

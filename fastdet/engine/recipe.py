@@ -50,6 +50,9 @@ class Recipe:
         flip: The share that are mirrored.
         ssd: Use SSD's expand, crop and photometric changes in place of mosaics.
         squared_weight: That of a squared error which YOLOv1 adds to its box loss; other models have none.
+        candidates: Which anchors YOLOX's SimOTA chooses from: center, as its code does today, or box_or_center, as
+            in its paper, YOLOX 0.3.0 and MMDetection.
+        weigh_by_iou: Weigh OTA's box loss by IoU, as runs of fastdet 0.1.0 do; other models are not affected.
         eval_every: The epochs between validations.
     """
 
@@ -80,6 +83,8 @@ class Recipe:
     flip: float
     ssd: bool
     squared_weight: float
+    candidates: str
+    weigh_by_iou: bool
     eval_every: int
 
     def __post_init__(self) -> None:
@@ -161,7 +166,7 @@ PUBLISHED: dict[str, Any] = {
     **{"epochs": 300, "batch": 64, "seed": 0, "optimizer": "sgd", "final_lr": 0.05, "ema": 0.9998, "freeze": 0},
     **{"multi_scale": (0.75, 1.25), "mosaic": 1.0, "mixup": 1.0, "scale": (0.1, 2.0), "degrees": 10.0, "shear": 2.0},
     **{"translate": 0.1, "hsv": 1.0, "flip": 0.5, "ssd": False},
-    **{"schedule": "cosine", "clip": 0.0, "squared_weight": 0.0},
+    **{"schedule": "cosine", "clip": 0.0, "squared_weight": 0.0, "candidates": "center", "weigh_by_iou": False},
     **{"sgd_lr_per_image": 0.01 / 64, "sgd_decay": 5e-4, "adamw_lr": None},  # from these follow lr and weight_decay
     "part": 16,  # and accumulate: the most images that a device takes at a time, unless its memory is known
 }

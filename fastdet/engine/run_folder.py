@@ -95,7 +95,7 @@ class RunFolder:
 
     def read_config(self) -> dict[str, Any]:
         """With lists for pairs, as `begin` writes them."""
-        options = read_options(self.config, typing.get_type_hints(Recipe))
+        options = read_options(self.config, typing.get_type_hints(Recipe) | {"normalised": bool})
         if not isinstance(options.get("data"), str):
             raise ValueError(f"{self.config} is damaged: it names no data")
         try:

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -28,7 +28,12 @@ class Runner(NamedTuple):
 
 
 def open_runner(
-    weights: Weights, model: str | None, names: Sequence[str] | None, device: torch.device, precision: str
+    weights: Weights,
+    model: str | None,
+    names: Sequence[str] | None,
+    device: torch.device,
+    precision: str,
+    stated: Mapping[str, Any],
 ) -> Runner:
     check_choice("precision", precision, PRECISIONS)
     if isinstance(weights, str | Path) and Path(weights).suffix.lower() == ".onnx":
@@ -38,12 +43,12 @@ def open_runner(
                 "leave precision out, or give the weights that it was exported from"
             )
         runner = open_onnx(Path(weights).expanduser(), device)
-        return runner._replace(description=adjusted(runner.description, model, names))
+        return runner._replace(description=adjusted(runner.description, model, names, **stated))
     if precision == "bfloat16" and device.type == "cuda":
         with torch.cuda.device(device):
             if not torch.cuda.is_bf16_supported(including_emulation=False):
                 raise ValueError(f"precision is bfloat16, which {torch.cuda.get_device_name()} lacks; use float16")
-    detector, description = detector_of(weights, model, names)
+    detector, description = detector_of(weights, model, names, **stated)
     dtype = getattr(torch, precision)
     folded = for_inference(detector, device, dtype=dtype)
     detect = folded.predict if dtype == torch.float32 else functools.partial(predict_in_half, folded, dtype)

@@ -29,7 +29,8 @@ from fastdet.models import Detector, official
 from fastdet.models.catalogue import adapt, build, entry_of
 
 AUTOMATIC_CACHE_BYTES = 2**30
-_INPUTS = "data", "format", "model", "backbone", "weights"  # the stored options that are not the recipe's
+_BUILD_OPTIONS = "backbone", "activation", "normalised"
+_INPUTS = "data", "format", "model", *_BUILD_OPTIONS, "weights"  # the stored options that are not the recipe's
 
 
 class TrainedRun(NamedTuple):
@@ -54,6 +55,8 @@ def train(
     format: str | None = None,
     model: str | None = None,
     backbone: str | None = None,
+    activation: str | None = None,
+    normalised: bool | None = None,
     weights: str | Path | None = None,
     resume: bool = False,
     device: str | None = None,
@@ -89,6 +92,7 @@ def train(
         for name, path in paths.items()
         if path
     }
+    options |= {"activation": activation, "normalised": normalised}
     given |= {
         name: value
         for name, value in ({"format": format, "model": model, "backbone": backbone} | options).items()
@@ -134,7 +138,7 @@ def _work(given: dict[str, Any], resume: bool, folder: RunFolder, execution: _Ex
 
 def _prepare(given: dict[str, Any], folder: RunFolder, execution: _Execution, rank: ranks.Rank) -> tuple[Loop, History]:
     state = folder.read_state()
-    start = _starting_weights(given["weights"], given.get("model")) if given.get("weights") and not state else None
+    start = _starting_weights(given) if given.get("weights") and not state else None
     earlier = start.description.split if start else None
     training, validation, split = read_run_data(given, state, folder.path, earlier, quiet=rank.number != 0)
     model = given.get("model", start.description.model if start else "yolox-s")
@@ -154,7 +158,7 @@ def _prepare(given: dict[str, Any], folder: RunFolder, execution: _Execution, ra
         options, defaults, images=counts[0], val_images=counts[1], is_fine_tuning=start is not None, ranks=rank.total
     )
 
-    detector = _detector(model, given.get("backbone"), start, state, training, recipe)
+    detector = _detector(model, given, start, state, training, recipe)
     if not state:
         _set_pixel_range(detector, training, rank)
         detector.description = dataclasses.replace(detector.description, split=split)
@@ -174,7 +178,7 @@ def _prepare(given: dict[str, Any], folder: RunFolder, execution: _Execution, ra
         learner.restore(state.tensors)
     rank.gather(None)  # every rank has seen the folder as it was
     if rank.number == 0:
-        chosen = {"model": model, "backbone": learner.detector.description.options.get("backbone")}
+        chosen = {"model": model} | {name: detector.description.options.get(name) for name in _BUILD_OPTIONS}
         folder.begin(
             {
                 "data": given["data"],
@@ -189,10 +193,14 @@ def _prepare(given: dict[str, Any], folder: RunFolder, execution: _Execution, ra
     return Loop(learner, sources, validation, folder, rank, workers, digest), state.history if state else []
 
 
-def _starting_weights(weights: str, model: str | None) -> Detector:
+def _starting_weights(given: dict[str, Any]) -> Detector:
+    weights, model = given["weights"], given.get("model")
     extended = entry_of(model).extends if model else ()
     start = load(
-        weights, model=next((own for own in extended if own in official.FILES), model) if weights == "coco" else None
+        weights,
+        model=next((own for own in extended if own in official.FILES), model) if weights == "coco" else None,
+        activation=given.get("activation"),
+        normalised=given.get("normalised"),
     )
     if start.description.model not in extended:
         adjusted(start.description, model, None)  # which refuses another model
@@ -200,14 +208,15 @@ def _starting_weights(weights: str, model: str | None) -> Detector:
 
 
 def _detector(
-    model: str, backbone: str | None, start: Detector | None, state: State | None, training: Dataset, recipe: Recipe
+    model: str, given: dict[str, Any], start: Detector | None, state: State | None, training: Dataset, recipe: Recipe
 ) -> Detector:
+    backbone = given.get("backbone")
     if start and backbone not in (None, own := start.description.options.get("backbone", backbone)):
         raise ValueError(f"backbone is {backbone}, but that of the weights is {own}")
     options = state.description.options if state else start.description.options if start else {}
     if not start and not state and "pretrained" in entry_of(model).options:
         options = {"pretrained": True}
-    options = options | ({"backbone": backbone} if backbone else {})
+    options = options | {name: given[name] for name in _BUILD_OPTIONS if name in given}
     if not state and "semantic" in entry_of(model).options and options.get("semantic") != "none":
         options["semantic"] = "stuff" if training.stuff_maps else "masks"
     with torch.random.fork_rng([]):

@@ -22,6 +22,7 @@ def _description_from_1(fields: Fields) -> Fields:
 
 
 def _config_from_1(fields: Fields) -> Fields:
+    fields = fields | {"candidates": "center", "weigh_by_iou": fields.get("model") == "ota"}
     if "squared_weight" in fields:
         return fields
     # The earliest runs, in which SSD's zoom was fixed.

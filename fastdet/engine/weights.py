@@ -4,6 +4,7 @@ import dataclasses
 import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import msgspec
 import safetensors.torch
@@ -14,6 +15,8 @@ from fastdet.engine.files import replacing
 from fastdet.engine.foreign import official_release, read_pickled
 from fastdet.engine.versions import stamped, upgraded
 from fastdet.models import Description, Detector, Preprocessing
+from fastdet.models.blocks import check_activations
+from fastdet.models.catalogue import option_of
 from fastdet.models.detector import check_fit
 from fastdet.models.restoring import restored, skeleton
 
@@ -22,12 +25,21 @@ METADATA_KEY = "fastdet"
 Weights = str | Path | Detector
 
 
-def load(weights: str | Path, *, model: str | None = None, names: Sequence[str] | None = None) -> Detector:
+def load(
+    weights: str | Path,
+    *,
+    model: str | None = None,
+    names: Sequence[str] | None = None,
+    activation: str | None = None,
+    normalised: bool | None = None,
+) -> Detector:
     """Read a detector, in eval mode. No code in the file is run.
 
     `weights` is a .safetensors file of this package's, a .pth of YOLOX or MMDetection, or "coco" for the
-    official release of `model`, by default yolox-s. `names` replace those of its classes.
+    official release of `model`, by default yolox-s. `names` replace those of its classes. `activation` (silu,
+    relu or lrelu) and `normalised` (RGB, as ByteTrack's) say how a YOLOX was trained, which its .pth does not.
     """
+    stated = {"activation": activation, "normalised": normalised}
     path = official_release(model or "yolox-s") if weights == "coco" else Path(weights).expanduser()
     if not path.is_file():
         raise FileNotFoundError(f"there is no weights file {path}; give a .safetensors or .pth file, or coco")
@@ -36,10 +48,10 @@ def load(weights: str | Path, *, model: str | None = None, names: Sequence[str] 
             f"{path} is an export, which only predict and eval take; give the weights that it was made from"
         )
     try:
-        detector = _read_own(path) if path.suffix.lower() == ".safetensors" else read_pickled(path)
+        detector = _read_own(path) if path.suffix.lower() == ".safetensors" else read_pickled(path, stated)
     except ValueError as error:
         raise ValueError(f"cannot load {path}: {error}") from error
-    detector.description = adjusted(detector.description, model, names)
+    detector.description = adjusted(detector.description, model, names, **stated)
     return detector.eval()
 
 
@@ -49,20 +61,26 @@ def save(detector: Detector, path: str | Path) -> None:
         raise ValueError(f"{path} must end in .safetensors")
     tensors = {name: tensor.cpu().contiguous() for name, tensor in detector.state_dict().items()}
     description = detector.description
-    check_fit(skeleton_of(description), tensors)
+    check_fit(described := skeleton_of(description), tensors)
+    check_activations(described, detector)
     with replacing(Path(path).expanduser()) as draft:
         draft.write_bytes(safetensors.torch.save(tensors, {METADATA_KEY: description_json(description)}))
 
 
-def detector_of(weights: Weights, model: str | None, names: Sequence[str] | None) -> tuple[Detector, Description]:
+def detector_of(
+    weights: Weights, model: str | None, names: Sequence[str] | None, **stated: Any
+) -> tuple[Detector, Description]:
     """A caller's own detector is left as it is."""
-    detector = weights if isinstance(weights, Detector) else load(weights, model=model)
-    return detector, adjusted(detector.description, model, names)
+    detector = weights if isinstance(weights, Detector) else load(weights, model=model, **stated)
+    return detector, adjusted(detector.description, model, names, **stated)
 
 
-def adjusted(description: Description, model: str | None, names: Sequence[str] | None) -> Description:
+def adjusted(description: Description, model: str | None, names: Sequence[str] | None, **stated: Any) -> Description:
     if model not in (None, description.model):
         raise ValueError(f"the weights are those of {description.model}, not {model}")
+    for option, value in stated.items():
+        if value is not None and value != (own := option_of(description, option)):
+            raise ValueError(f"{option} is {value}, but the weights say {own}; leave it out")
     if names is None:
         return description
     if isinstance(names, str) or len(names) != len(description.class_names):

@@ -1,5 +1,6 @@
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from fastdet.contract.assignment import PerImage
@@ -27,9 +28,14 @@ def ota_loss(
     gt_labels: PerImage,  # [B, G], or a list of [Gi]; a negative label pads
     *,
     average_over_ranks: bool = False,
+    weigh_by_iou: bool = False,
     **ota_options: Any,
 ) -> DenseLoss:
-    """Assign by `ota_assign`, and give the focal loss, GIoU weighted by IoU, and the BCE of the predicted IoU."""
+    """Assign by `ota_assign`, and give the focal loss, GIoU, and the BCE of the predicted IoU.
+
+    Each is a sum over the number of positives. `weigh_by_iou` makes GIoU's a mean weighted by IoU, as in the authors'
+    first upload.
+    """
     points = grid_for(pred_reg, size)
     truth = checked_truth(pred_reg, pred_cls, points, gt_boxes, gt_labels, pred_iou=pred_iou)
     matched = ota_assign(
@@ -38,7 +44,7 @@ def ota_loss(
     positive = matched.foreground
     box = box_loss(around(points, fcos_distances(only(positive, pred_reg), points)), matched.boxes, kind="giou")
     # At first most boxes are empty, and with no weight they would stay so.
-    weight = matched.iou.clamp(min=0.01)
+    weight = matched.iou.clamp(min=0.01) if weigh_by_iou else torch.ones_like(matched.iou)
     count, total_weight = mean_over_ranks(positive.sum(), sum_over(positive, weight), wanted=average_over_ranks).clamp(
         min=1
     )

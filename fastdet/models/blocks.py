@@ -42,6 +42,19 @@ class ConvBlock(nn.Module):
         return y
 
 
+def check_activations(described: nn.Module, actual: nn.Module) -> None:
+    """Activations have no tensors, so a file would lose one that was swapped after `build`."""
+    x, modules = torch.linspace(-8, 8, 33, device="cpu"), dict(actual.named_modules(remove_duplicate=False))
+    for name, block in described.named_modules():
+        if not isinstance(block, ConvBlock) or (own := modules.get(f"{name}.activation")) is None:
+            continue
+        if not torch.allclose(own.forward(x.clone()), block.activation(x.clone()), atol=1e-6):
+            raise ValueError(
+                f"{name} has {own}, but would be loaded with {block.activation}; "
+                f"build a YOLOX with one of the activations {', '.join(ACTIVATIONS)}, or save the state_dict yourself"
+            )
+
+
 class Style(NamedTuple):
     """Makes a model's convolutions."""
 
@@ -99,6 +112,16 @@ class PyramidPool(nn.Module):
             scales.append(max_pool2d(scales[-1], 5, stride=1, padding=2))
         y: Tensor = self.join(torch.cat(scales, 1))
         return y
+
+
+def imagenet_statistics() -> dict[str, Tensor]:  # each [3, 1, 1], of RGB from 0 to 255
+    statistics = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
+    return {name: 255 * torch.tensor(values).view(3, 1, 1) for name, values in statistics.items()}
+
+
+def add_imagenet_statistics(backbone: nn.Module) -> None:
+    for name, tensor in imagenet_statistics().items():
+        backbone.register_buffer(name, tensor)
 
 
 class Focus(nn.Conv2d):

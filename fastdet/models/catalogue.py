@@ -1,5 +1,6 @@
 """Every model by name."""
 
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -71,6 +72,7 @@ _YOLOXES = {
     "yolox-x": Entry(partial(csp_yolox, width=80, depth=4), 640, 0.65),
     "yolox-darknet53": Entry(darknet_yolox, 640, 0.65),
 }
+_YOLOXES = {name: entry._replace(options=("activation", "normalised")) for name, entry in _YOLOXES.items()}
 CATALOGUE = {
     **_YOLOXES,
     **{
@@ -107,6 +109,14 @@ MOST_CLASSES = 100_000
 def entry_of(name: str) -> Entry:
     check_choice("model", name, CATALOGUE)
     return CATALOGUE[name]
+
+
+def option_of(description: Description, name: str) -> Any:
+    """Give the value that the model was built with, which is not stored if it was left to its default."""
+    entry = entry_of(description.model)
+    if name not in entry.options:
+        raise ValueError(f"{description.model} has no option {name}; leave it out")
+    return description.options.get(name, inspect.signature(entry.make).parameters[name].default)
 
 
 def is_on_a_pyramid(name: str) -> bool:

@@ -78,12 +78,3 @@ def convert(state: Mapping[str, Tensor]) -> tuple[str, int, dict[str, Tensor]]:
     if name is None:
         raise ValueError(f"it is a YOLOX of width {len(stem) / 64}, which is none of the published variants")
     return name, len(classes), tensors
-
-
-def looks_normalised(tensors: Mapping[str, Tensor]) -> bool:
-    """Tell from the first batch norm whether training saw pixels near 1, as before YOLOX 0.1.1, and not up to 255."""
-    variance, gain = (
-        tensors[f"{_STEM}norm.running_var"].float(),
-        tensors[f"{_STEM}conv.weight"].float().square().sum((1, 2, 3)),
-    )
-    return bool((variance != 1).any() and (variance / gain).nanmedian() < 20)

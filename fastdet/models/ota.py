@@ -10,7 +10,8 @@ from fastdet.models.fcos import Fcos
 
 class Ota(Fcos):
     output_names = ("regression", "class_logits", "iou_logits")
+    weigh_by_iou = False  # training sets this from its recipe
 
     def assess(self, outputs: tuple[Tensor, ...], size: Size, targets: Targets) -> DenseLoss:
         reg, cls, iou = outputs
-        return ota_loss(reg, cls, iou, size, *targets, average_over_ranks=self.training)
+        return ota_loss(reg, cls, iou, size, *targets, average_over_ranks=self.training, weigh_by_iou=self.weigh_by_iou)

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from fastdet.contract.common import check_choice
+from fastdet.models.blocks import add_imagenet_statistics
 from fastdet.models.winograd import Conv3x3, convolve
 
 NAMES = ("resnet18", "resnet34", "resnet50", "resnet101")
@@ -35,8 +35,7 @@ class ResNet(nn.Module):
             if isinstance(module, nn.Conv2d) and module.kernel_size == (3, 3):
                 module.__class__ = Conv3x3  # the same weights, convolved faster
         self.body, self.channels = body, list[int](body.feature_info.channels())
-        for statistic, values in ("mean", (0.485, 0.456, 0.406)), ("std", (0.229, 0.224, 0.225)):
-            self.register_buffer(statistic, 255 * torch.tensor(values).view(3, 1, 1))
+        add_imagenet_statistics(self)
 
     def parts(self) -> list[nn.Module]:
         return [nn.Sequential(self.body.conv1, self.body.bn1), *(getattr(self.body, f"layer{n}") for n in range(1, 5))]

@@ -7,14 +7,15 @@ from torch import Tensor, nn
 from torch.nn.functional import logsigmoid
 
 from fastdet.contract.assignment import Assignment
+from fastdet.contract.common import check_choice
 from fastdet.contract.postprocess import Detections
-from fastdet.contract.simota import radius_or_default
+from fastdet.contract.simota import CANDIDATE_RULES, radius_or_default
 from fastdet.losses.one_to_one import one_to_one_loss
 from fastdet.losses.yolox import yolox_loss
 from fastdet.models.backbones import CspDarknet, Darknet53
 from fastdet.models.blocks import Style
 from fastdet.models.dense import DenseDetector
-from fastdet.models.detector import Explanation, Targets
+from fastdet.models.detector import Detector, Explanation, Targets
 from fastdet.models.heads import DecoupledHead
 from fastdet.models.necks import PathAggregation, TopDown
 from fastdet.ops.candidates import candidate_masks
@@ -26,6 +27,8 @@ from fastdet.reference.dynamic_k import dynamic_k
 
 
 class Yolox(DenseDetector):
+    candidates = "center"  # SimOTA's rule; training sets this from its recipe
+
     def loss(self, images: Tensor, targets: Targets) -> dict[str, Tensor]:
         return self._assess(self(images), images.shape, targets)[0]
 
@@ -34,7 +37,7 @@ class Yolox(DenseDetector):
     ) -> tuple[dict[str, Tensor], Assignment]:
         reg, cls, obj = outputs[:3]
         loss = yolox_loss(
-            reg, cls, obj, self.anchors(size, reg), *targets, candidates="center", use_l1=self.is_final_phase
+            reg, cls, obj, self.anchors(size, reg), *targets, candidates=self.candidates, use_l1=self.is_final_phase
         )
         return {"box": loss.box, "obj": loss.obj, "cls": loss.cls, "l1": loss.l1}, loss.assignment
 
@@ -42,9 +45,10 @@ class Yolox(DenseDetector):
         reg, cls, obj = (output[0] for output in self(image)[:3])
         anchors, boxes = self.anchors(image.shape, reg), targets.boxes[0]
         predicted = decode_yolox(reg, anchors)
-        _, candidates = candidate_masks(anchors, boxes, center_radius=radius_or_default(None, "center"))
+        in_box, in_center = candidate_masks(anchors, boxes, center_radius=radius_or_default(None, self.candidates))
+        candidates = in_center if self.candidates == "center" else in_box | in_center
         k = dynamic_k(pooled_iou(boxes, predicted, candidates.any(0), "xyxy")[1], topk=10)
-        result = simota_assign(predicted, cls, obj, anchors, boxes, targets.labels[0], candidates="center")
+        result = simota_assign(predicted, cls, obj, anchors, boxes, targets.labels[0], candidates=self.candidates)
         return Explanation(anchors, candidates, k, result.gt_index)
 
     def detect(self, outputs: tuple[Tensor, ...], size: tuple[int, int], **options: Any) -> Detections:
@@ -70,15 +74,36 @@ class EndToEndYolox(Yolox):
         return super().detect((reg, cls, selected.log() - (1 - selected).log()), size, **options)
 
 
-def csp_yolox(classes: int, *, width: int, depth: int, depthwise: bool = False, end_to_end: bool = False) -> Yolox:
-    style = Style(depthwise=depthwise)
-    backbone = CspDarknet(width, depth, style)
+def set_candidates(detector: Detector, rule: str) -> None:
+    check_choice("candidates", rule, CANDIDATE_RULES)
+    if isinstance(detector, Yolox):
+        detector.candidates = rule
+    elif rule != Yolox.candidates:
+        raise ValueError(
+            f"candidates is {rule}, but {detector.description.model} is not trained by SimOTA; leave it out"
+        )
+
+
+def csp_yolox(
+    classes: int,
+    *,
+    width: int,
+    depth: int,
+    depthwise: bool = False,
+    end_to_end: bool = False,
+    activation: str = "silu",
+    normalised: bool = False,
+) -> Yolox:
+    style = Style(depthwise, activation)
+    backbone = CspDarknet(width, depth, style, normalised)
     return _assembled(backbone, PathAggregation(backbone.channels, depth, style), 4 * width, classes, style, end_to_end)
 
 
-def darknet_yolox(classes: int, *, end_to_end: bool = False) -> Yolox:
-    style = Style(activation="lrelu")
-    backbone = Darknet53(style)
+def darknet_yolox(
+    classes: int, *, end_to_end: bool = False, activation: str = "lrelu", normalised: bool = False
+) -> Yolox:
+    style = Style(activation=activation)
+    backbone = Darknet53(style, normalised)
     return _assembled(backbone, TopDown(backbone.channels, style), 256, classes, style, end_to_end)
 
 

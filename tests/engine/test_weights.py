@@ -93,14 +93,6 @@ def test_a_checkpoint_of_yoloxs_trainer(tmp_path, nano, nano_weights, zipped, ca
     assert (detector.description.class_names[::79], caplog.text) == (("person", "toothbrush"), "")
 
 
-def test_weights_for_normalised_pixels_are_pointed_out(tmp_path, nano_weights, caplog):
-    content = torch.load(nano_weights)
-    content["model"]["backbone.backbone.stem.conv.bn.running_var"] /= 57**2
-    torch.save(content, tmp_path / "old.pth")
-    engine.load(tmp_path / "old.pth")
-    assert "old.pth looks trained on normalised RGB" in caplog.text
-
-
 def test_diverged_weights_are_refused(tmp_path):
     (detector := models.build("yolox-nano")).head.levels[0].reg.bias.data[0] = torch.nan
     engine.save(detector, tmp_path / "a.safetensors")

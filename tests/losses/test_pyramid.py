@@ -124,9 +124,10 @@ def test_the_smallest_of_many_boxes_wins(count):
     assert loss.gt_index[0, 5 * 20 + 5] == half.argmin()
 
 
-def test_otas_loss_is_the_formula():
+@pytest.mark.parametrize("weigh_by_iou", [False, True])
+def test_otas_loss_is_the_formula(weigh_by_iou):
     (reg, cls, quality), boxes, labels = outputs_for("ota", 1), random_boxes(1, 5, size=90), torch.randint(3, (1, 5))
-    loss, _ = run("ota", [reg, cls, quality], boxes, labels)
+    loss = losses.ota_loss(reg, cls, quality, SIZE, boxes, labels, **{"weigh_by_iou": True} if weigh_by_iou else {})
     points = fastdet.anchor_grid(SIZE, (8, 16, 32, 64, 128)).double()
     decoded = points[:, :2].repeat(1, 2) + reg[0] * points[:, 2:] * torch.tensor([-1, -1, 1, 1])
     matched = fastdet.reference.ota_assign(decoded, cls[0], points, boxes[0], labels[0])
@@ -134,9 +135,10 @@ def test_otas_loss_is_the_formula():
     iou, giou = (
         fastdet.reference.box_iou(decoded, matched.boxes, kind=kind, aligned=True)[positive] for kind in ("iou", "giou")
     )
+    weight = iou.clamp(min=0.01) if weigh_by_iou else torch.ones_like(iou)
     expected = {
         "cls": focal_formula(cls[0].double(), matched.labels, None, 0.25, 2).sum() / positive.sum(),
-        "box": 2 * (iou.clamp(min=0.01) * (1 - giou)).sum() / iou.clamp(min=0.01).sum(),
+        "box": 2 * (weight * (1 - giou)).sum() / weight.sum(),
         "iou": 0.5 * torch.nn.functional.binary_cross_entropy_with_logits(quality[0, positive, 0].double(), iou),
     }
     torch.testing.assert_close(loss.parts, expected, check_dtype=False, rtol=1e-5, atol=0)

@@ -9,7 +9,11 @@ import safetensors.torch
 import torch
 import yaml
 
-from fastdet import cli, engine
+from fastdet import cli, engine, models
+from fastdet.engine.learner import Learner
+from fastdet.engine.recipe import choose_recipe
+from fastdet.engine.run_folder import RunFolder
+from fastdet.losses import ota_loss
 from fastdet.models.catalogue import CATALOGUE
 from tests.stored import inputs
 
@@ -91,3 +95,19 @@ def test_a_run_on_other_labels_is_refused(stored, tmp_path, monkeypatch):
     data, digest = inputs.coco(tmp_path / "data"), EXPECTED["digests"]["coco, held out"]
     with pytest.raises(ValueError, match="are not those that the run"):
         resume_with_digest(stored / "run", data, digest, inputs.MODEL, monkeypatch)
+
+
+def test_an_ota_run_keeps_its_box_loss(stored):
+    config = stored / "run/config.yaml"
+    config.write_text(config.read_text().replace(inputs.MODEL, "ota"))
+    settings = RunFolder(stored / "run").read_config()
+    given = {name: settings[name] for name in ("candidates", "weigh_by_iou")}
+    detector, images = models.build("ota", 2, backbone="resnet18"), torch.randint(256, (1, 3, 64, 64))
+    targets = models.Targets(torch.tensor([[[4.0, 6, 50, 40], [30, 30, 44, 60]]]), torch.tensor([[0, 1]]))
+    for options, weigh_by_iou in (given, True), ({}, False):
+        recipe = choose_recipe(
+            options, {"size": 64, "precision": "float32"}, images=8, val_images=8, is_fine_tuning=False, ranks=1
+        )
+        Learner(detector, recipe, torch.device("cpu"))
+        expected = ota_loss(*detector(images), (64, 64), *targets, weigh_by_iou=weigh_by_iou)
+        torch.testing.assert_close(detector.loss(images, targets), expected.parts)
