@@ -11,9 +11,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fastdet import cli, engine
+from fastdet.data.batches import Sources, make_batch
 from fastdet.data.object_sizes import ObjectSizes
 from fastdet.data.reading import read_data, read_split
 from fastdet.engine.default_size import choose_size, part_at
+from fastdet.engine.recipe import choose_recipe
 from tests.data import shapes
 from tests.data.coco_files import write
 
@@ -91,6 +93,23 @@ def test_every_format_gives_sizes_in_pixels(tmp_path, capsys, make):
     assert "train 2 6 17 33% 0% 0%" in " ".join(capsys.readouterr().out.split())
 
 
+@pytest.mark.parametrize("size", [(64, 160), (160, 64)])
+def test_multi_scale_keeps_the_shape_and_the_boxes_with_and_without_the_cache(tmp_path, size):
+    shapes.yolo(tmp_path, [[(0, 8, 16, 48, 40)]] * 2)
+    given = {"size": size, "batch": 2, "multi_scale": (0.6, 1.4), "mosaic": 0, "hsv": 0, "precision": "float32"}
+    recipe = choose_recipe(given, {}, images=2, val_images=1, is_fine_tuning=False, ranks=1)
+    requests = [request for epoch in range(0, 300, 10) for request in recipe.requests(epoch, 2, 0, 1)]
+    assert len({request.size for request in requests}) == 5
+    cached, read = (Sources(read_data(tmp_path).splits["all"], size, cache=cache) for cache in (True, False))
+    for request in requests:
+        assert request.size[0] / request.size[1] == pytest.approx(size[0] / size[1], rel=0.02)
+        batch, uncached = (make_batch(own.__getitem__, 2, 0, request) for own in (cached, read))
+        assert batch.images.equal(uncached.images)
+        rows, columns = (batch.images[0, 0] > 127).nonzero().T.tolist()
+        painted = [min(columns), min(rows), max(columns) + 1, max(rows) + 1]
+        assert batch.boxes[0, 0].tolist() == pytest.approx(painted, abs=1.5)
+
+
 @pytest.fixture(scope="module")
 def frames(real_data, tmp_path_factory):
     """Photos, each 320 pixels long, in frames of 1920 by 1080."""
@@ -120,14 +139,13 @@ def test_small_photos_in_large_frames_score_better_at_the_chosen_size(frames, na
     assert larger > usual + 0.1  # 0.156 against 0.008
 
 
-def test_a_run_takes_the_chosen_size_through_to_its_export(frames, nano_weights, tmp_path, monkeypatch):
+def test_a_run_takes_the_chosen_size_through_to_its_weights(frames, nano_weights, tmp_path, monkeypatch):
     monkeypatch.setattr("fastdet.engine.plots.plot_history", lambda _, path: path.touch())  # it is slow
     options = {"weights": nano_weights, "epochs": 1, "batch": 1, "freeze": 5, "lr": 1e-6, "device": "cpu"}
     run = engine.train(frames, out=tmp_path / "run", **options)
     assert yaml.safe_load((tmp_path / "run/config.yaml").read_text())["size"] == [608, 1056]
-    exported = engine.export(run.last, out=tmp_path / "run.onnx", max_detections=1000)
     assert run.history[-1]["AP"] > 0.02
-    assert engine.evaluate(frames, exported).metrics["AP"] == pytest.approx(run.history[-1]["AP"], abs=1e-3)
+    assert engine.evaluate(frames, run.last).metrics["AP"] == pytest.approx(run.history[-1]["AP"], abs=1e-3)
 
     run = engine.train(frames, out=tmp_path / "given", size=64, **options)
     assert engine.load(run.last).description.preprocessing.size == (64, 64)

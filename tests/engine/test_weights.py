@@ -37,7 +37,7 @@ def test_a_file_of_version_1_opens_whole_and_is_saved_as_version_2(tmp_path):
     assert_identical(detector.state_dict(), tensors)
     engine.save(detector.to(memory_format=torch.channels_last), tmp_path / "b.safetensors")
     with safetensors.safe_open(tmp_path / "b.safetensors", "pt") as file:
-        assert json.loads(file.metadata()["fastdet"]) == version_2()
+        assert json.loads(file.metadata()["fastdet"]) == version_2() | {"split": "by_position"}
     assert_identical(engine.load(tmp_path / "b.safetensors").state_dict(), tensors)
 
 

@@ -54,6 +54,7 @@ def test_a_half_finished_run_resumes_to_its_end(stored, tmp_path):
     expected = {name: value for name, value in EXPECTED["next_epoch"].items() if name != "seconds"}
     assert {name: run.history[80][name] for name in expected} == pytest.approx(expected, rel=1e-2)
     assert engine.load(run.last).description.class_names == ("cat", "dog")
+    assert engine.load(run.last).description.split == "by_position"
 
 
 def test_a_config_starts_a_run_with_its_settings(stored, tmp_path):
