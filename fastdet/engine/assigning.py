@@ -21,6 +21,7 @@ from fastdet.engine.progress import tracked
 from fastdet.engine.runners import choose_device
 from fastdet.engine.weights import Weights, detector_of
 from fastdet.models import Description, Detector, Targets, for_inference
+from fastdet.models.blocks import check_activations
 from fastdet.models.catalogue import adapt, build
 from fastdet.models.detector import Explanation
 from fastdet.models.yolox import set_candidates
@@ -68,6 +69,7 @@ def assign(
     source, description = detector_of(weights, model, None, activation=activation, normalised=normalised)
     # As a run of fine-tuning would begin.
     adapt(source, detector := build(description.model, class_names=dataset.class_names, **description.options))
+    check_activations(detector, source)
     set_candidates(detector, candidates)
     place, sides = choose_device(device), input_size(size, description.preprocessing.size)
     detector = for_inference(detector, place)

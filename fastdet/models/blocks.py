@@ -43,15 +43,15 @@ class ConvBlock(nn.Module):
 
 
 def check_activations(described: nn.Module, actual: nn.Module) -> None:
-    """Activations have no tensors, so a file would lose one that was swapped after `build`."""
+    """Activations have no tensors, so rebuilding a model from its description would lose one that was swapped."""
     x, modules = torch.linspace(-8, 8, 33, device="cpu"), dict(actual.named_modules(remove_duplicate=False))
     for name, block in described.named_modules():
         if not isinstance(block, ConvBlock) or (own := modules.get(f"{name}.activation")) is None:
             continue
         if not torch.allclose(own.forward(x.clone()), block.activation(x.clone()), atol=1e-6):
             raise ValueError(
-                f"{name} has {own}, but would be loaded with {block.activation}; "
-                f"build a YOLOX with one of the activations {', '.join(ACTIVATIONS)}, or save the state_dict yourself"
+                f"{name} has {own}, but would be rebuilt with {block.activation}; "
+                f"in place of swapping it, give `build` a YOLOX's activation: {', '.join(ACTIVATIONS)}"
             )
 
 

@@ -9,10 +9,10 @@ from torch import Tensor, nn
 
 from fastdet.models.blocks import ACTIVATIONS, Bottleneck, ConvBlock, CrossStage, Focus
 
-CLEARLY_BETTER = 1.5  # times less error
+CLEARLY_BETTER = 1.25  # times less error; in models that were trained with SiLU, its own was at most 0.6 of the others'
 GOOD_FIT = 0.25  # deviations; weights that moved under frozen statistics fit no activation
 MAX_NORMALISED_MEAN = 3.0  # ImageNet's statistics put pixels from -2.2 to 2.7
-MAX_NORMALISED_VARIANCE = 10.0  # normalised photos gave up to 0.8, and the darkest raw images 130
+MAX_NORMALISED_VARIANCE = 50.0  # normalised photos gave 0.1 to 8, and dark micrographs from 0 to 255 gave 130
 
 
 def activation_errors(detector: nn.Module) -> dict[str, float]:

@@ -169,6 +169,12 @@ def test_dark_or_flat_images_mislead_neither_test(nano_weights, canvases, gain, 
         assert_is_usual(with_statistics_of(detector, detector, as_batch(canvases) * gain + offset))
 
 
+def test_filters_that_only_blur_do_not_hide_normalised_pixels(canvases):
+    detector = models.build("yolox-nano", normalised=True)
+    detector.backbone.stages[0][0].conv.weight.data += 0.03  # as from-scratch training leaves some: far more variance
+    assert forensics.saw_normalised_pixels(with_statistics_of(detector, detector, as_batch(canvases)))
+
+
 def test_a_model_passes_from_its_first_step_on(canvases):
     detector = models.build("yolox-nano")
     for _ in range(4):
@@ -189,13 +195,15 @@ def test_the_options_are_checked(nano_weights):
         engine.Predictor(models.build("yolov1-r18"), activation="relu")
 
 
-def test_a_swapped_activation_is_not_lost_by_saving(tmp_path):
+def test_a_swapped_activation_is_not_lost_by_rebuilding(tmp_path, data):
     block = (detector := models.build("yolox-nano")).neck.reduce5
     block.activation = nn.SiLU()
     engine.save(detector, tmp_path / "a.safetensors")
     block.activation = nn.Hardswish()
-    with pytest.raises(ValueError, match=r"neck.reduce5 has Hardswish\(\), but would be loaded with Silu"):
+    with pytest.raises(ValueError, match=r"neck.reduce5 has Hardswish\(\), but would be rebuilt with Silu"):
         engine.save(detector, tmp_path / "a.safetensors")
+    with pytest.raises(ValueError, match="would be rebuilt with Silu"):
+        engine.assign(data, detector)
 
 
 def test_a_new_run_takes_an_activation_and_the_papers_candidates(tmp_path, monkeypatch, data):
