@@ -106,9 +106,10 @@ def scaled(pixels: Pixels, scale: float) -> Pixels:
     return cv2.resize(pixels, [max(int(side * scale), 1) for side in pixels.shape[1::-1]])
 
 
-def letterbox(pixels: Pixels, canvas: Pixels, fill: int) -> float:
+def letterbox(pixels: Pixels, canvas: Pixels, fill: int | tuple[int, int, int]) -> float:
     """Scale the image into the top left corner of the canvas, fill the rest, and return the scale."""
     pixels = scaled(pixels, scale := scale_to_fit(pixels, canvas.shape))
     height, width = pixels.shape[:2]
-    canvas[:height, :width], canvas[height:], canvas[:height, width:] = pixels, fill, fill
+    row = np.full(canvas.shape[1:], fill, np.uint8)  # NumPy repeats a row much faster than a pixel
+    canvas[:height, :width], canvas[height:], canvas[:height, width:] = pixels, row, row[width:]
     return scale

@@ -47,7 +47,7 @@ class Loop:
 
     def _batches(self, first_epoch: int) -> Generator[Batch, None, None]:
         """One stream for the whole run, so that the workers never idle between epochs."""
-        recipe, fill = self.learner.recipe, self.learner.detector.description.preprocessing.fill
+        recipe, fill = self.learner.recipe, self.learner.detector.description.preprocessing.grey
         epochs = range(first_epoch, recipe.epochs)
         requests = (
             request for epoch in epochs for request in recipe.requests(epoch, self.sources.count, *self.rank[:2])

@@ -123,7 +123,7 @@ def _check(detector: Detector, path: Path, options: dict[str, Any]) -> None:
     """On a blank image and two of coloured blocks, another batch size than that of the export."""
     size = detector.description.preprocessing.size
     blocks = torch.randint(256, (3, 3, 7, 7), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
-    blocks[0] = detector.description.preprocessing.fill
+    blocks[0] = detector.description.preprocessing.grey
     images, runner = nn.functional.interpolate(blocks, size), open_onnx(path, torch.device("cpu"))
     options = options if runner.built_in else options | {"score_threshold": 0.0}
     found, outputs = runner.detect(images, **{"classes": None} | options), detector(images)

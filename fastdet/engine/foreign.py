@@ -93,10 +93,11 @@ def _check_activation(path: Path, detector: Detector, *, is_stated: bool) -> Non
 
 
 def _from_mmdetection(state: Mapping[str, Tensor], meta: Any) -> Detector:
-    model, options, classes, names, tensors, iou_threshold = mmdet_weights.convert(state, meta)
+    model, options, classes, names, tensors, settings, notes = mmdet_weights.convert(state, meta)
     detector = restored(model, classes, tensors, names or _usual_names(classes), options)
-    if iou_threshold:
-        detector.description = dataclasses.replace(detector.description, iou_threshold=iou_threshold)
+    detector.description = dataclasses.replace(detector.description, **settings)
+    for note in notes:
+        logging.getLogger("fastdet").warning("MMDetection's checkpoint: %s", note)
     return detector
 
 

@@ -32,7 +32,7 @@ def free_memory(device: torch.device) -> int | None:
 
 def fitting_accumulate(learner: Learner, sources: Sources, rank: Rank, free_bytes: int) -> int:
     """Give the fewest equal parts of a rank's share of the batch that fit on every rank's device."""
-    recipe, fill = learner.recipe, learner.detector.description.preprocessing.fill
+    recipe, fill = learner.recipe, learner.detector.description.preprocessing.grey
     request = next(recipe.requests(0, sources.count, 0, 1))
     request = request._replace(places=range(2), images=[0, sources.count - 1], size=recipe.largest_sides)
     image_bytes = saved_bytes(learner, make_batch(sources.__getitem__, sources.count, fill, request)) / 2

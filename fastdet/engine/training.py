@@ -224,7 +224,8 @@ def _detector(
         detector = build(model, class_names=training.class_names, **options)
     if start:
         adapt(start, detector)
-    preprocessing = dataclasses.replace((start or detector).description.preprocessing, size=recipe.sides)
+    preprocessing = (start or detector).description.preprocessing
+    preprocessing = dataclasses.replace(preprocessing, size=recipe.sides, fill=preprocessing.grey)
     detector.description = (
         state.description if state else dataclasses.replace(detector.description, preprocessing=preprocessing)
     )

@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from torch import Generator, Tensor, nn
+from torch import Generator, Tensor, nn, stack
 from torch.nn.functional import pad
 
 from fastdet.contract.assignment import PerImage
@@ -25,16 +25,25 @@ class Preprocessing:
     """An image is cut to 8 bits, scaled to fit `size`, and laid in the top left corner of a canvas of `fill`."""
 
     size: tuple[int, int]  # height, width
-    fill: int = 114
+    fill: int | tuple[int, int, int] = 114  # a grey, or blue, green and red
     pixel_range: PixelRange = PERCENTILES
 
     def __post_init__(self) -> None:
         if min(self.size) < 1:
             raise ValueError(f"size is {self.size} but must be a positive height and width")
-        if not 0 <= self.fill <= 255:
+        if not all(0 <= value <= 255 for value in self.colour):
             raise ValueError(f"fill is {self.fill} but must be from 0 to 255")
         if not isinstance(self.pixel_range, str) and not 0 < self.pixel_range[1] - self.pixel_range[0] < math.inf:
             raise ValueError(f"pixel_range is {self.pixel_range} but must be two finite values, the lower first")
+
+    @property
+    def colour(self) -> tuple[int, int, int]:
+        return (self.fill,) * 3 if isinstance(self.fill, int) else self.fill
+
+    @property
+    def grey(self) -> int:
+        """The fill for training, whose kernels paint on a grey canvas."""
+        return round(sum(self.colour) / 3)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -127,9 +136,11 @@ class Detector(nn.Module, abc.ABC):
         height, width = images.shape[2:]
         full_height, full_width = padded_size((height, width))
         if full_height > height or full_width > width:
-            images = pad(
-                images, (0, full_width - width, 0, full_height - height), value=self.description.preprocessing.fill
-            )
+            margins, fill = (0, full_width - width, 0, full_height - height), self.description.preprocessing.fill
+            if isinstance(fill, int):
+                images = pad(images, margins, value=fill)
+            else:
+                images = stack([pad(images[:, channel], margins, value=fill[channel]) for channel in range(3)], 1)
         return images.to(next(self.parameters()).dtype)
 
 

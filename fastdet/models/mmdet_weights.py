@@ -1,78 +1,22 @@
-"""The weights of MMDetection's detectors, under this package's names."""
+"""An MMDetection checkpoint in this package's terms. Its tensors tell the model, and its config only the rest."""
 
-import logging
-import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from fastdet.losses.pyramid import STRIDES
-from fastdet.models import mmdet_two_stage
-from fastdet.models.mmdet_config import check_settings, read_config
-from fastdet.models.official import renamed
+from fastdet.contract.common import check_fraction
+from fastdet.models import mmdet_history, mmdet_one_stage, mmdet_two_stage, mmdet_yolox
+from fastdet.models.catalogue import entry_of
+from fastdet.models.detector import Preprocessing
+from fastdet.models.mmdet_config import Config, numbers, read_config, section
+from fastdet.models.mmdet_pipeline import input_size, pipeline_of, pixels_of
 
-_MODELS = {
-    **{"RetinaHead": "retinanet", "FSAFHead": "fsaf-free", "FoveaHead": "foveabox"},
-    **{"FCOSHead": "fcos", "ATSSHead": "atss", "VFNetHead": "vfnet"},
-}
-
-
-def _anchors(base_scale: int, scales: int, ratios: list[float], coder: str, units: list[float]) -> dict[str, Any]:
-    sizes = {"octave_base_scale": base_scale, "scales_per_octave": scales}
-    layout = {"strides": [*STRIDES], "ratios": ratios, "scales": None, "base_sizes": None, "centers": None}
-    offsets = {"target_means": [0, 0, 0, 0], "target_stds": units}
-    return {
-        "anchor_generator": {"type": "AnchorGenerator", "center_offset": 0, "scale_major": True, **sizes, **layout},
-        "bbox_coder": {"type": coder, "normalizer": 4, "add_ctr_clamp": False, "clip_border": True, **offsets},
-        **{f"anchor_{key}": value for key, value in layout.items()} | sizes | offsets,  # as the oldest configs have it
-    }
-
-
-# What decides a model's detections.
-_BACKBONE: dict[str, Any] = {"type": "ResNet", "dcn": None, "plugins": None, "deep_stem": False, "avg_down": False}
-_BACKBONE |= {"strides": [1, 2, 2, 2], "dilations": [1, 1, 1, 1], "conv_cfg": None}
-_NECK = {"type": "FPN", "out_channels": 256, "num_outs": 5, "norm_cfg": None, "act_cfg": None}
-_NECK |= {"upsample_cfg": {"mode": "nearest"}}
-_HEAD = {"strides": [*STRIDES], "feat_channels": 256, "stacked_convs": 4, "dcn_on_last_conv": False, "conv_cfg": None}
-_HEAD |= {"norm_cfg": {"type": "GN", "num_groups": 32}, "loss_cls": {"use_sigmoid": True}}
-_HEAD |= {"bbox_coder": {"type": "DistancePointBBoxCoder", "clip_border": True}, "cls_predictor_cfg": None}
-_OWN_HEADS = {
-    "retinanet": _anchors(4, 3, [0.5, 1, 2], "DeltaXYWHBBoxCoder", [1, 1, 1, 1]) | {"norm_cfg": None},
-    "fsaf-free": _anchors(1, 1, [1], "TBLRBBoxCoder", [1, 1, 1, 1]) | {"norm_cfg": None},
-    "foveabox": {"with_deform": False, "base_edge_list": [16, 32, 64, 128, 256], "norm_cfg": None},
-    "fcos": {},
-    "atss": _anchors(8, 1, [1], "DeltaXYWHBBoxCoder", [0.1, 0.1, 0.2, 0.2]),
-    "vfnet": {
-        "stacked_convs": 3,
-        "use_atss": True,
-        "bbox_norm_type": "reg_denom",
-        "anchor_generator": {"center_offset": 0},
-    },
-}
-
-# Applied in order.
-_RENAMES = [
-    (r"^backbone\.", "backbone.body."),
-    (r"^neck\.lateral_convs\.(\d)\.conv\.", r"neck.laterals.\1."),
-    (r"^neck\.fpn_convs\.(\d)\.conv\.", r"neck.outputs.\1."),
-]
-_ONE_STAGE_RENAMES = [
-    (r"^neck\.outputs\.3\.", "neck.p6."),
-    (r"^neck\.outputs\.4\.", "neck.p7."),
-    (r"^bbox_head\.loss_cls\.acc_sum", "class_counts"),
-    (r"^bbox_head\.loss_bbox\.acc_sum", "box_counts"),
-    (r"^bbox_head\.", "head."),
-    (r"\.vfnet_reg_conv\.", ".first_convs.0."),
-    (r"_convs\.(\d)\.conv\.", r"_tower.\1.0."),
-    (r"_convs\.(\d)\.gn\.", r"_tower.\1.1."),
-    (r"\.vfnet_(cls|reg)(_refine)?_dconv\.", r".\1_star."),
-    (r"\.vfnet_reg_refine\.", ".refine."),
-    (r"\.scales_refine\.", ".refine_scales."),
-    (r"^head\.[a-z]+_centerness\.", "head.quality."),
-    (r"^head\.[a-z]+_(cls|reg)\.", r"head.\1."),
-]
+# Each has `recognise`, `options_of` and `converted`.
+_FAMILIES = mmdet_two_stage, mmdet_yolox, mmdet_one_stage
+# MMDetection cuts these models' class scores, and fastdet their products with the centre-ness, which is seldom less.
+LOW_CENTERNESS = 0.2
 
 
 class Converted(NamedTuple):
@@ -81,91 +25,85 @@ class Converted(NamedTuple):
     classes: int
     class_names: list[str] | None
     tensors: dict[str, Tensor]
-    iou_threshold: float | None
+    settings: dict[str, Any]  # the fields of its `Description` that the config gives
+    notes: list[str]  # what was guessed, or will be done otherwise than in MMDetection
 
 
 def convert(state: Mapping[str, Tensor], meta: Any) -> Converted:
-    source = meta.get("cfg") or meta.get("config") if isinstance(meta, dict) else None
-    if not isinstance(source, str):
-        raise ValueError("it lacks MMDetection's config, which alone tells how its ResNet strides and normalises")
+    state = {key.removeprefix("module."): tensor for key, tensor in state.items()}
+    # MMDetection 2 swaps the moving averages into the weights' places to save them, so these are the raw weights.
+    state = {key: tensor for key, tensor in state.items() if not key.startswith("ema_")}
     try:
-        config = read_config(source)
-        model, tensors = config["model"], renamed(state, _RENAMES)
-        test = model.get("test_cfg") or config.get("test_cfg") or {}
-        if "roi_head" in model:
-            (name, options), test = mmdet_two_stage.recognise(model), test.get("rcnn", {})
-            options |= _resnet_options(model, first_level=0, p6_source=False, p7_after_relu=False)
-            tensors = mmdet_two_stage.converted(tensors)
-            classes = tensors["box_heads.0.cls.bias"].numel() - 1
-        else:
-            name, options = _recognise(model)
-            tensors = _converted(tensors, name)
-            classes = tensors["head.cls.bias"].numel() * 4 // tensors["head.reg.bias"].numel()
-        tensors = _with_backbone_buffers(tensors, model.get("data_preprocessor") or config["img_norm_cfg"])
-        if test.get("nms", {}).get("type", "nms") != "nms":
-            logging.getLogger("fastdet").warning(
-                "the checkpoint's config asks for %.40r, but fastdet runs plain NMS", test["nms"]["type"]
-            )
-        iou = test.get("nms", {}).get("iou_threshold") or test.get("nms", {}).get("iou_thr")
-        names = (meta.get("dataset_meta") or {}).get("classes") or meta.get("CLASSES")
-        names = list(map(str, names)) if isinstance(names, list | tuple) and len(names) == classes else None
-        return Converted(name, options, classes, names, tensors, iou and float(iou))
-    except (LookupError, TypeError, AttributeError, RuntimeError, ZeroDivisionError) as error:
-        raise ValueError(f"its config or tensors are not as MMDetection writes them: {error!r}") from error
+        return _convert(state, section(meta))
+    except RecursionError as error:
+        raise ValueError("its config cannot be read: it is nested too deep") from error
+    except (LookupError, RuntimeError, TypeError) as error:
+        raise ValueError(f"its tensors are not as MMDetection writes them: {error!r:.200}") from error
 
 
-def _resnet_options(
-    model: dict[str, Any], first_level: int, p6_source: str | bool, p7_after_relu: bool
-) -> dict[str, Any]:
-    backbone, neck = model["backbone"], model["neck"]
-    check_settings("backbone", backbone, _BACKBONE)
-    check_settings("neck", neck, _NECK | {"start_level": first_level})
-    if neck.get("add_extra_convs") is not True:  # in older configs; the tensors' shapes then tell
-        check_settings("neck", {"add_extra_convs": False} | neck, {"add_extra_convs": p6_source})
-    check_settings("neck", {"relu_before_extra_convs": False} | neck, {"relu_before_extra_convs": p7_after_relu})
-    return {"backbone": f"resnet{backbone['depth']}", "caffe": backbone.get("style") == "caffe"}
-
-
-def _recognise(model: dict[str, Any]) -> tuple[str, dict[str, Any]]:
-    head = model.get("bbox_head", {})
-    if not (name := _MODELS.get(head.get("type", ""))):
-        kind = " with ".join(filter(None, (model.get("type"), head.get("type"))))
-        raise ValueError(f"it is MMDetection's {kind}, which fastdet lacks; it reads {', '.join(_MODELS)}")
-    p6_source = "on_output" if name in ("fcos", "atss", "vfnet") else "on_input"
-    options = _resnet_options(model, first_level=1, p6_source=p6_source, p7_after_relu=name in ("fcos", "vfnet"))
-    check_settings("bbox_head", head, _HEAD | _OWN_HEADS[name])
-    if name == "fcos":
-        options["improved"] = bool(head.get("norm_on_bbox"))
-        check_settings("bbox_head", {"centerness_on_reg": False} | head, {"centerness_on_reg": options["improved"]})
-    if name == "vfnet" and "regress_ranges" in head:
-        check_settings(
-            "bbox_head.regress_ranges", [high for _, high in head["regress_ranges"][:4]], [64, 128, 256, 512]
+def _convert(state: Mapping[str, Tensor], meta: Config) -> Converted:
+    source, notes = meta.get("cfg") or meta.get("config"), list[str]()
+    config = read_config(source) if isinstance(source, str) else {}
+    model, steps = mmdet_history.in_todays_spelling(config), pipeline_of(config)
+    family, name, classes = _recognise(state, model)
+    _check_version(state, meta, model, classes, notes)
+    if "type" not in section(model, "backbone"):
+        raise ValueError(
+            f"it is a {name}, but lacks MMDetection's config of its model, which alone tells its strides and "
+            "activations; give the checkpoint as the trainer wrote it, or put the whole config's text in meta['cfg']"
         )
-    return "ghm" if name == "retinanet" and head.get("loss_cls", {}).get("type") == "GHMC" else name, options
+    options, pixels = family.options_of(name, state, model), pixels_of(config, model, steps)
+    if pixels is None:
+        raise ValueError("its config does not say how images are normalised; put all of its text in meta['cfg']")
+    tensors = family.converted(name, state, pixels)
+    if family is mmdet_yolox and "backbone.mean" in tensors:
+        options["normalised"] = True
+    for key in [key for key in tensors if key.endswith(".running_mean")]:  # Caffe's batch norms do not count
+        tensors.setdefault(key.replace("running_mean", "num_batches_tracked"), torch.tensor(0))
+
+    size = input_size(steps, "data" not in config, notes) or (entry_of(name).size,) * 2
+    settings = {"preprocessing": Preprocessing(size, pixels.fill), **_thresholds(name, model, notes)}
+    if family is mmdet_two_stage:
+        notes += mmdet_two_stage.notes_on(model)
+    names = section(meta, "dataset_meta").get("classes") or meta.get("CLASSES")
+    names = list(map(str, names)) if isinstance(names, list | tuple) and len(names) == classes else None
+    return Converted(name, options, classes, names, tensors, settings, notes)
 
 
-def _converted(state: Mapping[str, Tensor], name: str) -> dict[str, Tensor]:
-    tensors = {key: tensor for key, tensor in renamed(state, _ONE_STAGE_RENAMES).items() if not key.endswith(".edges")}
-    for key in list(tensors):
-        if scales := re.fullmatch(r"(.*scales)\.0\.scale", key):
-            tensors[scales[1]] = torch.stack(
-                [tensors.pop(f"{scales[1]}.{level}.scale") for level in range(len(STRIDES))]
-            )
-    for key, bins in ("class_counts", 30), ("box_counts", 10):  # only training uses them
-        counts = tensors.pop(key, torch.zeros(0))
-        tensors |= {key: counts if len(counts) == bins else torch.zeros(bins)} if name == "ghm" else {}
-    for key in ("head.reg.weight", "head.reg.bias") if name == "fsaf-free" else ():
-        tensors[key] = tensors[key][[2, 0, 3, 1]]  # from top, bottom, left, right
-    return tensors
+def _recognise(state: Mapping[str, Tensor], model: Config) -> tuple[Any, str, int]:
+    for family in _FAMILIES:
+        if found := family.recognise(state, model):
+            name, classes = found
+            return family, name, classes
+    kinds = model.get("type"), section(model, "roi_head").get("type"), section(model, "bbox_head").get("type")
+    kind = " with ".join(f"{kind!s:.50}" for kind in kinds if kind)
+    raise ValueError(f"it is MMDetection's {kind or 'checkpoint of a model'}, which fastdet lacks; see docs/models.md")
 
 
-def _with_backbone_buffers(tensors: dict[str, Tensor], pixels: dict[str, Any]) -> dict[str, Tensor]:
-    counters = (key.replace("running_mean", "num_batches_tracked") for key in tensors if key.endswith("running_mean"))
-    tensors = dict.fromkeys(counters, torch.tensor(0)) | tensors  # Caffe's lack them
-    statistics = {
-        f"backbone.{key}": torch.tensor(pixels[key], dtype=torch.float32).view(3, 1, 1) for key in ("mean", "std")
-    }
-    if pixels.get("bgr_to_rgb") or pixels.get("to_rgb"):
-        return tensors | statistics
-    stem = "backbone.body.conv1.weight"  # ours sees RGB
-    return tensors | {stem: tensors[stem].flip(1)} | {key: values.flip(0) for key, values in statistics.items()}
+def _check_version(state: Mapping[str, Tensor], meta: Config, model: Config, classes: int, notes: list[str]) -> None:
+    head = next(iter(mmdet_two_stage.stages_of(model, "bbox_head")), model.get("bbox_head"))
+    if not mmdet_history.is_version_1(meta, section(head).get("num_classes"), classes):
+        return
+    has_roi_head = any(key.startswith("roi_head.") for key in state)  # which 1.x never had
+    if not (has_roi_head and mmdet_history.may_be_of_the_2_0_zoo(meta, classes)):
+        raise ValueError(mmdet_history.VERSION_1_REFUSAL)
+    notes.append(
+        "its config is of MMDetection 1.x and its tensors of 2.0, so it is taken for a model of 2.0; "
+        "if upgrade_model_version.py made it, its boxes will be slightly off"
+    )
+
+
+def _thresholds(name: str, model: Config, notes: list[str]) -> dict[str, float]:
+    test = section(model, "test_cfg", "rcnn") or section(model, "test_cfg")
+    nms, thresholds = section(test, "nms"), {}
+    if nms.get("type", "nms") != "nms" or nms.get("class_agnostic"):
+        notes.append(f"its config asks for the NMS {nms!r:.100}, but fastdet runs plain NMS for each class")
+    for field, stated in ("score_threshold", test.get("score_thr")), ("iou_threshold", nms.get("iou_threshold")):
+        if stated is None:
+            notes.append(f"its config gives no {field}, so {getattr(entry_of(name), field)} is taken")
+            continue
+        (thresholds[field],) = numbers(field, stated, 1)
+        check_fraction(f"its config's {field}", thresholds[field])
+    if name in ("fcos", "atss") and "score_threshold" in thresholds:
+        thresholds["score_threshold"] = round(thresholds["score_threshold"] * LOW_CENTERNESS, 9)
+    return thresholds

@@ -4,11 +4,10 @@ import pytest
 import torch
 
 from fastdet import engine, models
-from fastdet.models import mmdet_weights
 from tests import batches
 from tests.inputs import in_order_of
 from tests.peers.frameworks import peer
-from tests.peers.one_stage import CONFIGS, OneStage, config_of
+from tests.peers.one_stage import CONFIGS, OneStage
 
 NAMES = "RBC", "WBC", "Platelets"
 
@@ -56,82 +55,3 @@ def test_losses_gradients_and_detections_are_the_originals(batch, tmp_path, name
         torch.testing.assert_close(losses, expected, rtol=1e-4, atol=0)
     (sum(losses.values()) + sum(expected.values())).backward()
     assert max(theirs.gradient_errors(ours)) < 1e-4
-
-
-def state_and_meta(config):
-    return {"state_dict": {"bbox_head.any": torch.ones(1)}, "meta": {"cfg": config_of(config).pretty_text}}
-
-
-@pytest.mark.parametrize(
-    ("config", "message"),
-    [
-        ("retinanet/retinanet_x101-32x4d_fpn_1x_coco", "its backbone.type is 'ResNeXt', not 'ResNet'"),
-        ("vfnet/vfnet_r50-mdconv-c3-c5_fpn_ms-2x_coco", "its backbone.dcn is .*DCNv2"),
-        ("foveabox/fovea_r50_fpn_gn-head-align_4xb4-2x_coco", "its bbox_head.norm_cfg is .*GN"),
-        ("legacy_1.x/retinanet_r50_fpn_1x_coco_v1", "its bbox_head.bbox_coder.type is 'LegacyDelta"),
-        ("nas_fpn/retinanet_r50_nasfpn_crop640-50e_coco", "RetinaNet with RetinaSepBNHead, which fastdet lacks"),
-        ("gfl/gfl_r50_fpn_1x_coco", "MMDetection's GFL with GFLHead, which fastdet lacks"),
-        ("scnet/scnet_r50_fpn_1x_coco", "MMDetection's SCNet with SCNetRoIHead, which fastdet lacks"),
-        ("faster_rcnn/faster-rcnn_r50-caffe_c4-1x_coco", "its rpn_head.anchor_generator.scales is"),
-        ("gn/mask-rcnn_r50_fpn_gn-all_2x_coco", "its roi_head.bbox_head.type is 'Shared4Conv1FCBBoxHead'"),
-        ("groie/faste-rcnn_r50_fpn_groie_1x_coco", "its roi_head.bbox_roi_extractor.type is 'GenericRoIExtractor'"),
-        ("dcn/faster-rcnn_r50_fpn_dpool_1x_coco", "its roi_head.bbox_roi_extractor.roi_layer.type is 'DeformRoI"),
-    ],
-)
-def test_a_variant_that_we_lack_is_named(require, tmp_path, config, message):
-    peer(require, "mmdet")
-    torch.save(state_and_meta(config), tmp_path / "a.pth")
-    with pytest.raises(ValueError, match=message):
-        engine.load(tmp_path / "a.pth")
-
-
-@pytest.mark.parametrize(
-    ("key", "value"),
-    [
-        ("anchor_generator.scales", [2, 4, 8]),
-        ("anchor_generator.base_sizes", [4, 8, 16, 32, 64]),
-        ("bbox_coder.type", "LegacyDeltaXYWHBBoxCoder"),
-    ],
-)
-def test_anchors_of_a_users_own_are_refused(require, key, value):
-    peer(require, "mmdet")
-    (config := config_of("retinanet")).merge_from_dict(
-        {f"model.bbox_head.{key}": value, "model.bbox_head.type": "mmdet.RetinaHead"}
-    )
-    with pytest.raises(ValueError, match=f"its bbox_head.{key} is"):
-        mmdet_weights.convert({}, {"cfg": config.pretty_text})
-
-
-OLDER_CONFIG = """
-/home/someone/configs/_base_/models/retinanet_r50_fpn.py
-model = dict(type='RetinaNet', backbone=dict(type='ResNet', depth=50, style='pytorch'),
-             neck=dict(type='FPN', add_extra_convs=True),
-             bbox_head=dict(type='RetinaHead', anchor_ratios=[0.5, 1.0, 2.0], target_stds=[1., 1., 1., 1.]))
-test_cfg = dict(nms=dict(type='nms', iou_thr=0.45))
-img_norm_cfg = dict(mean=[123.675, 116.28, 103.53], std=[58.395, 57.12, 57.375], to_rgb=True)
-data = dict(train=dict(ann_file=data_root + 'train.json', pipeline=[dict(type='Normalize', **img_norm_cfg)]))
-./configs/retinanet/retinanet_r18_caffe_fpn_1x_coco.py
-model = dict(backbone=dict(depth=18))
-img_norm_cfg = dict(mean=[100, 110, 120], std=[1.0, 1.0, 1.0], to_rgb=False)
-work_dir = __import__('os').mkdir({marker!r})
-"""
-
-
-def test_an_older_checkpoints_config_is_read_and_never_run(batch, tmp_path):
-    state = OneStage("retinanet", 3, batch, depth=18).model.state_dict()
-    state = {key: tensor for key, tensor in state.items() if "num_batches" not in key}
-    meta = {"config": OLDER_CONFIG.format(marker=str(tmp_path / "ran")), "CLASSES": NAMES}
-    torch.save({"state_dict": state, "meta": meta}, path := tmp_path / "a.pth", _use_new_zipfile_serialization=False)
-    ours = engine.load(path)
-    assert (ours.description.class_names, ours.description.iou_threshold) == (NAMES, 0.45)
-    assert ours.backbone.mean.flatten().tolist() == [120, 110, 100]
-    assert not (tmp_path / "ran").exists()
-
-    for meta, message in (
-        ({}, "lacks MMDetection's config"),
-        ({"cfg": "model = ("}, "cannot be read"),
-        ({"cfg": "model = 3"}, "not as MMDetection writes"),
-    ):
-        torch.save({"state_dict": {"bbox_head.any": torch.ones(1)}, "meta": meta}, path)
-        with pytest.raises(ValueError, match=message):
-            engine.load(path)

@@ -1,0 +1,32 @@
+"""Weights that are padded with a colour, as MMDetection's are with their mean."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+
+from fastdet import engine, models
+
+PREPROCESSING = models.Preprocessing((40, 70), (104, 116, 124))
+
+
+@pytest.fixture
+def detector():
+    detector = models.build("yolox-nano", 2).eval()
+    detector.description = dataclasses.replace(detector.description, preprocessing=PREPROCESSING)
+    return detector
+
+
+def test_it_covers_the_canvas_and_the_margin_up_to_the_stride(detector, monkeypatch):
+    predictor, padded, seen = engine.Predictor(detector), models.Detector.padded, []
+    monkeypatch.setattr(models.Detector, "padded", lambda *call: seen.append(padded(*call)) or seen[-1])
+    predictor(np.zeros((40, 30, 3), np.uint8))
+    expected = np.full((64, 96, 3), PREPROCESSING.fill)
+    expected[:40, :30] = 0
+    np.testing.assert_array_equal(seen[-1][0].permute(1, 2, 0), expected)
+
+
+def test_training_goes_on_with_its_grey(detector, data, tmp_path, fetched):
+    engine.save(detector, tmp_path / "a.safetensors")
+    run = engine.train(data, weights=tmp_path / "a.safetensors", out=tmp_path / "run", epochs=1, device="cpu")
+    assert engine.load(run.last).description.preprocessing.fill == 115
