@@ -13,6 +13,7 @@ from fastdet import cli, engine, models
 from fastdet.data.images import letterbox
 from fastdet.models import forensics
 from fastdet.models.catalogue import CATALOGUE
+from tests.models.test_models import settled
 from tests.peers.frameworks import using
 from tests.stored import inputs
 
@@ -141,7 +142,7 @@ def test_an_export_converts_the_pixels_itself(tmp_path, monkeypatch, canvases):
     pytest.importorskip("onnxruntime")
     monkeypatch.setitem(CATALOGUE, inputs.MODEL, inputs.NARROW)
     detector = models.build(inputs.MODEL, 2, activation="relu", normalised=True)
-    with_statistics_of(detector, detector, as_batch(canvases))
+    settled(detector, detector)
     path = engine.export(detector, out=tmp_path / "a.onnx", size=SIZE, raw=True)
     found, expected = (
         engine.Predictor(weights, size=SIZE, score=0.0, max_detections=1, normalised=True)(canvases[0, :70])
