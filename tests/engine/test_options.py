@@ -14,6 +14,7 @@ from fastdet.engine.run_folder import RunFolder
 @pytest.fixture
 def chosen(tmp_path, monkeypatch):
     """Give the options that a command would run with."""
+    monkeypatch.chdir(tmp_path)
     for name in "_train", "_predict", "_evaluate":
         monkeypatch.setattr(cli, name, lambda options: options)
 
