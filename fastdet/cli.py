@@ -50,7 +50,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         problem = str(error)
     except KeyboardInterrupt:
         return 130
-    print(f"fastdet: error: {problem}", file=sys.stderr)
+    sys.stderr.write(f"fastdet: error: {problem}\n")  # in one piece, since several ranks may write at once
     return 1
 
 
@@ -100,6 +100,7 @@ def _with_out(command: str, options: dict[str, Any]) -> Iterator[dict[str, Any]]
 
 def _train(options: dict[str, Any]) -> int:
     from fastdet.engine import train
+    from fastdet.engine.files import NO_ROOM
 
     try:
         run = train(**options)
@@ -108,7 +109,7 @@ def _train(options: dict[str, Any]) -> int:
             print(f"\nfastdet: interrupted{advice}", file=sys.stderr)
         raise
     except OSError as error:
-        if isinstance(error, FileExistsError) or "go on with --resume" not in str(error):
+        if error.errno not in NO_ROOM and "go on with --resume" not in str(error):
             raise
         raise OSError(f"{error}{_how_to_resume(options)}") from error
     if os.environ.get("RANK", "0") == "0":

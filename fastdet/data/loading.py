@@ -3,7 +3,9 @@
 import contextlib
 import logging
 import pickle
+import re
 from collections.abc import Generator, Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 import cv2
@@ -11,6 +13,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from fastdet.data.batches import Batch, Request, Sources, make_batch
+from fastdet.data.memory import return_freed_memory
 
 _LOST_WORKER = "a loader's worker was killed, most often for lack of memory; go on with --resume and fewer --workers"
 _MORE_SHARED_MEMORY = "enlarge /dev/shm, as by Docker's --shm-size"
@@ -19,6 +22,7 @@ _MORE_SHARED_MEMORY = "enlarge /dev/shm, as by Docker's --shm-size"
 def load_batches(
     sources: Sources, fill: int, requests: Iterable[Request], workers: int, *, pin: bool = False
 ) -> Generator[Batch, None, None]:
+    return_freed_memory()  # that of reading the labels
     options = {"num_workers": workers, "pin_memory": pin, "worker_init_fn": _start_worker}
     loader = DataLoader(
         _Batches(sources, fill),
@@ -71,7 +75,9 @@ def _packed(batch: Batch | Exception) -> tuple[object, bool]:
         for tensor in () if isinstance(batch, Exception) else (*batch[:3], *(batch.masks or ())):
             if tensor is not None:
                 tensor.share_memory_()
-    except RuntimeError:
+    except RuntimeError as error:
+        if left := re.search(r"</(torch_\w+)>", str(error)):  # torch leaves this file behind, at each failure
+            Path("/dev/shm", left[1]).unlink(missing_ok=True)
         return _ByValue(batch), True
     return batch, False
 

@@ -34,3 +34,9 @@ def keep_freed_memory(largest: int = ANY_SIZE) -> None:
         _largest_kept, trim_threshold, mmap_threshold = largest, -1, -3
         ctypes.CDLL(None).mallopt(trim_threshold, min(2 * largest, ANY_SIZE))
         ctypes.CDLL(None).mallopt(mmap_threshold, largest)
+
+
+def return_freed_memory() -> None:
+    """Give back, this once, what `keep_freed_memory` has kept."""
+    if _largest_kept:
+        ctypes.CDLL(None).malloc_trim(0)

@@ -8,6 +8,8 @@ import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from fastdet.engine.claims import LOCK_FILE
+
 DRAFT_PREFIX = ".fastdet-draft-"
 NO_ROOM = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
 
@@ -31,6 +33,8 @@ def replacing(path: Path, *, sync: bool = True) -> Iterator[Path]:
 
 def remove_drafts(folder: Path) -> None:
     """Those of a command that was killed. The caller holds the folder's lock."""
+    if any(folder.glob(f"{LOCK_FILE}-*")):  # one may be that of an export, which locks only its file
+        return
     for draft in folder.glob(f"{DRAFT_PREFIX}*"):
         shutil.rmtree(draft)
 

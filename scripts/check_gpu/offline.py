@@ -15,7 +15,15 @@ MOST_MIB = 56  # with the checkout, that stays under 64
 
 # docs/testing.md lists what the machine must have itself.
 FOR_BUILDING = ["pythran==0.18.1", "pybind11>=2.13", "setuptools>=77"]
-FOR_THE_ENGINE = ["hotcoco>=1.3", "docstring-parser>=0.16", "lxml>=5", "msgspec>=0.19", "joblib>=1.3", "cloudpickle"]
+FOR_THE_ENGINE = [
+    "hotcoco>=1.3",
+    "docstring-parser>=0.16",
+    "lxml>=5",
+    "msgspec>=0.19",
+    "joblib>=1.3",
+    "cloudpickle",
+    "filelock>=3.30",
+]
 PEERS = ["mmdet==3.3.0", "mmcv-lite==2.1.0", "mmengine==0.10.7", "pixeltable-yolox==0.4.3", "ultralytics==8.4.190"]
 FOR_THE_PEERS = [
     "addict",

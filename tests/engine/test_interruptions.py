@@ -75,7 +75,9 @@ def test_a_running_command_holds_its_folder_and_its_orphans_do_not(tmp_path, dat
 
 def test_without_shared_memory_the_batches_are_the_same(data, monkeypatch, caplog):
     def refuse(_):
-        raise RuntimeError("unable to allocate shared memory(shm) for file </torch_1>: No space left on device (28)")
+        raise RuntimeError(
+            "unable to allocate shared memory(shm) for file </torch_of_a_test>: No space left on device (28)"
+        )
 
     sources = Sources(read_split(data, "train"), (64, 64), cache=False, masks=True)
     requests = list(recipe_for("yolox-nano", 4, batch=2, size=64).requests(0, 4, 0, 1))

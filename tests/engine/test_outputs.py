@@ -16,6 +16,7 @@ import pytest
 from fastdet import engine, models
 from fastdet.cli import main
 from fastdet.engine.claims import claimed_file, claimed_folder, new_run
+from fastdet.engine.files import DRAFT_PREFIX, replacing
 from fastdet.engine.outputs import LEDGER, output_folder
 from fastdet.engine.writers import _Video
 
@@ -93,6 +94,17 @@ def test_an_export_in_progress_is_refused(detector):
         engine.export(detector, out="a.safetensors", overwrite=True)
     engine.export(detector, out="a.safetensors")
     assert os.listdir() == ["a.safetensors"]
+
+
+def test_a_killed_commands_drafts_are_removed_but_not_those_of_an_export(run):
+    with claimed_file(path := Path("out/a.onnx")), replacing(path) as draft:
+        draft.touch()
+        run("predict")
+    for parent in "out", "out/images":
+        Path(parent, f"{DRAFT_PREFIX}left").mkdir()
+    run("predict", overwrite=True)
+    assert path.exists()
+    assert not list(Path("out").rglob(f"{DRAFT_PREFIX}*"))
 
 
 def test_a_stream_holds_its_folder_and_keeps_what_it_found_when_closed(run, detector, media):
