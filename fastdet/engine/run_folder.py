@@ -61,6 +61,13 @@ def _check_weights(tensors: dict[str, Tensor], description: Description) -> None
         check_fit(expected, {key.removeprefix(group): tensors[key] for key in tensors if key.startswith(group)})
 
 
+def _check_history(history: History) -> None:
+    if not history or [row.get("epoch") for row in history] != list(range(1, len(history) + 1)):
+        raise ValueError("its history is damaged: it must have a row for each epoch, from 1")
+    if any(isinstance(value, int) and value.bit_length() > 63 for row in history for value in row.values()):
+        raise ValueError("its history is damaged: a number in it is too large")
+
+
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -124,6 +131,7 @@ class RunFolder:
             tensors, description, metadata = read_safetensors(self.state)
             notes = msgspec.convert(upgraded("state", json.loads(metadata["fastdet.state"])), _Notes)
             _check_weights(tensors, description)
+            _check_history(notes.history)
         except (ValueError, KeyError, TypeError, RecursionError, msgspec.ValidationError) as error:
             raise ValueError(f"cannot resume from {self.state}: {error}") from error
         return State(tensors, notes.history, notes.data_digest, description)

@@ -77,7 +77,7 @@ def _recognise(state: Mapping[str, Tensor], model: Config) -> tuple[Any, str, in
             return family, name, classes
     kinds = model.get("type"), section(model, "roi_head").get("type"), section(model, "bbox_head").get("type")
     kind = " with ".join(f"{kind!s:.50}" for kind in kinds if kind)
-    raise ValueError(f"it is MMDetection's {kind or 'checkpoint of a model'}, which fastdet lacks; see docs/models.md")
+    raise ValueError(f"it is MMDetection's {kind or 'checkpoint'}, but its tensors are of no model that fastdet has")
 
 
 def _check_version(state: Mapping[str, Tensor], meta: Config, model: Config, classes: int, notes: list[str]) -> None:

@@ -143,6 +143,14 @@ def test_an_export_must_agree_with_its_graph(tmp_path, description, nothing_is_a
             engine.Predictor(write_export(tmp_path / "a.onnx", description | changes, built_in, is_raw))(IMAGE)
 
 
+@pytest.mark.parametrize("history", [[], [{"AP": 0.5}], [{"epoch": 2}], [{"epoch": 1, "AP": 10**400}]])
+def test_a_history_that_no_run_could_go_on_from_is_refused(tmp_path, detector, history):
+    run = write_state(tmp_path, detector)
+    run.write_state(run.read_state()._replace(history=history))
+    with pytest.raises(ValueError, match="its history is damaged"):
+        run.read_state()
+
+
 def assert_works_or_is_refused(call, refusal):
     try:
         assert call()

@@ -117,7 +117,7 @@ def test_so_is_one_that_was_upgraded_or_has_only_its_tensors_to_show_it():
         ("faster-rcnn", "groie/faste-rcnn_r50_fpn_groie_1x_coco", "bbox_roi_extractor.type is 'GenericRoIExtractor'"),
         ("faster-rcnn", "dcn/faster-rcnn_r50_fpn_dpool_1x_coco", "bbox_roi_extractor.roi_layer.type is 'DeformRoI"),
         ("faster-rcnn", "dcn/faster-rcnn_r50-dconv-c3-c5_fpn_1x_coco", "its backbone.dcn is .*DCN"),
-        ("gfl/gfl_r50_fpn_1x_coco", "gfl/gfl_r50_fpn_1x_coco", "MMDetection's GFL with GFLHead, which fastdet lacks"),
+        ("gfl/gfl_r50_fpn_1x_coco", "gfl/gfl_r50_fpn_1x_coco", "MMDetection's GFL with GFLHead, but its tensors"),
     ],
 )
 def test_a_variant_that_we_lack_is_named(name, variant, message):
