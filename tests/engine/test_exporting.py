@@ -55,8 +55,9 @@ def test_yolov1_at_an_odd_size_and_a_wrong_export_is_not_kept(tmp_path, photos):
 
     detector.description = dataclasses.replace(detector.description, preprocessing=models.Preprocessing((70, 100)))
     detector.head.levels[0].reg.bias.data += 0.05
+    options = engine.Predictor(path, score=detector.description.score_threshold).options
     with pytest.raises(RuntimeError, match="differ from PyTorch's"):
-        exporting._check(models.for_inference(detector), path, engine.Predictor(path).options)
+        exporting._check(models.for_inference(detector), path, options)
 
 
 @pytest.mark.parametrize(
