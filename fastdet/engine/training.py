@@ -6,6 +6,7 @@ import functools
 import json
 import logging
 import os
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,6 +21,7 @@ from fastdet.engine import ranks, sizing
 from fastdet.engine.default_size import size_defaults
 from fastdet.engine.epochs import Loop
 from fastdet.engine.learner import Learner, fastest_precision
+from fastdet.engine.limits import input_size
 from fastdet.engine.recipe import Recipe, choose_recipe
 from fastdet.engine.run_data import check_masks, labels_digest, read_run_data
 from fastdet.engine.run_folder import History, RunFolder, State, best_epoch
@@ -150,7 +152,10 @@ def _prepare(given: dict[str, Any], folder: RunFolder, execution: _Execution, ra
         check_masks(model, training, validation, given["data"])
     digest = labels_digest(training, validation, has_masks)
 
-    sized, _ = ({}, "as given") if "size" in given else size_defaults(training, entry_of(model), start)
+    sized, size_reason = ({}, "as given") if "size" in given else size_defaults(training, entry_of(model), start)
+    if sized and rank.number == 0:
+        height, width = input_size(sized["size"], (0, 0))
+        print(f"Size: {height} high, {width} wide, {size_reason}", file=sys.stderr, flush=True)
     defaults = {**entry_of(model).recipe, **sized, "precision": fastest_precision(rank.device)}
     options = {name: value for name, value in given.items() if name not in _INPUTS}
     counts = len(training.image_ids), len(validation.image_ids)

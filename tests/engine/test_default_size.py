@@ -139,11 +139,12 @@ def test_small_photos_in_large_frames_score_better_at_the_chosen_size(frames, na
     assert larger > usual + 0.1  # 0.156 against 0.008
 
 
-def test_a_run_takes_the_chosen_size_through_to_its_weights(frames, nano_weights, tmp_path, monkeypatch):
+def test_a_run_takes_the_chosen_size_through_to_its_weights(frames, nano_weights, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr("fastdet.engine.plots.plot_history", lambda _, path: path.touch())  # it is slow
     options = {"weights": nano_weights, "epochs": 1, "batch": 1, "freeze": 5, "lr": 1e-6, "device": "cpu"}
     run = engine.train(frames, out=tmp_path / "run", **options)
     assert yaml.safe_load((tmp_path / "run/config.yaml").read_text())["size"] == [608, 1056]
+    assert "Size: 608 high, 1056 wide, since" in capsys.readouterr().err
     assert run.history[-1]["AP"] > 0.02
     assert engine.evaluate(frames, run.last).metrics["AP"] == pytest.approx(run.history[-1]["AP"], abs=1e-3)
 
