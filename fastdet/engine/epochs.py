@@ -11,14 +11,14 @@ from collections.abc import Generator, Iterator
 import torch
 
 from fastdet.data.batches import Batch, Sources
-from fastdet.data.dataset import Dataset, Results
+from fastdet.data.dataset import Dataset
 from fastdet.data.loading import load_batches
-from fastdet.engine.evaluation import detect_all
 from fastdet.engine.learner import Learner
 from fastdet.engine.progress import tracked
 from fastdet.engine.ranks import Rank
+from fastdet.engine.recipe import Recipe
 from fastdet.engine.run_folder import History, RunFolder, State
-from fastdet.engine.scoring import score
+from fastdet.engine.validation import validate
 
 
 @dataclasses.dataclass
@@ -30,32 +30,41 @@ class Loop:
     rank: Rank
     workers: int
     data_digest: str
+    start_ap: float | None
 
     def run(self, history: History) -> None:
         """Go on from the epochs in `history`, and add to it."""
         recipe = self.learner.recipe
-        with contextlib.closing(self._batches(len(history))) as batches:
-            for epoch in range(len(history), recipe.epochs):
-                start = time.perf_counter()
-                row = {"epoch": epoch + 1, **self._train(epoch, batches)}
-                is_scored = (epoch + 1) % recipe.eval_every == 0 or epoch + 1 == recipe.epochs
-                if is_scored:
-                    row |= self._validate()
-                history.append(row | {"seconds": round(time.perf_counter() - start, 2)})
-                if self.rank.number == 0:
-                    self._save(history, with_curves=is_scored)
+        while len(history) < (schedule := recipe.after(history)).epochs:
+            if schedule is not recipe and self.rank.number == 0:
+                ending = f"the run ends after epoch {schedule.epochs}, at the last rate; --patience 0 would go on"
+                print(f"AP has not improved for {recipe.patience} epochs, so {ending}", file=sys.stderr, flush=True)
+            with contextlib.closing(self._batches(schedule, len(history))) as batches:
+                while len(history) < schedule.epochs and recipe.after(history) == schedule:
+                    self._run_epoch(schedule, history, batches)
 
-    def _batches(self, first_epoch: int) -> Generator[Batch, None, None]:
-        """One stream for the whole run, so that the workers never idle between epochs."""
-        recipe, fill = self.learner.recipe, self.learner.detector.description.preprocessing.grey
+    def _run_epoch(self, recipe: Recipe, history: History, batches: Iterator[Batch]) -> None:
+        epoch, start = len(history), time.perf_counter()
+        row = {"epoch": epoch + 1, **self._train(recipe, epoch, batches)}
+        is_scored = (epoch + 1) % recipe.eval_every == 0 or epoch + 1 == recipe.epochs
+        if is_scored:
+            self.learner.share_average()
+            row |= validate(self.learner.average, self.validation, self.rank)[0]
+        history.append(row | {"seconds": round(time.perf_counter() - start, 2)})
+        if self.rank.number == 0:
+            self._save(recipe, history, with_curves=is_scored)
+
+    def _batches(self, recipe: Recipe, first_epoch: int) -> Generator[Batch, None, None]:
+        """One stream for the whole schedule, so that the workers never idle between epochs."""
+        fill = self.learner.detector.description.preprocessing.grey
         epochs = range(first_epoch, recipe.epochs)
         requests = (
             request for epoch in epochs for request in recipe.requests(epoch, self.sources.count, *self.rank[:2])
         )
         return load_batches(self.sources, fill, requests, self.workers, pin=self.rank.device.type == "cuda")
 
-    def _train(self, epoch: int, batches: Iterator[Batch]) -> dict[str, float | None]:
-        learner, recipe = self.learner, self.learner.recipe
+    def _train(self, recipe: Recipe, epoch: int, batches: Iterator[Batch]) -> dict[str, float | None]:
+        learner = self.learner
         steps, sums = math.ceil(self.sources.count / recipe.batch), dict[str, torch.Tensor]()
         learner.detector.is_final_phase = recipe.is_final(epoch)
         numbers = range(1, steps + 1)
@@ -87,27 +96,18 @@ class Loop:
             **{f"loss/{name}": sum(means[name] for means in every if means) / len(every) for name in own},
         }
 
-    def _validate(self) -> dict[str, float | None]:
-        self.learner.share_average()
-        shard = range(self.rank.number, len(self.validation.image_ids), self.rank.total)
-        own = detect_all(self.validation, self.learner.average, shard, 100, {"device": str(self.rank.device)})
-        found = self.rank.gather(own)
-        metrics = score(self.validation, Results.joined(found)).metrics if self.rank.number == 0 else {}
-        metrics = self.rank.gather(metrics)[0]
-        return {name: metrics[name] for name in ("AP", "AP50", "AP75", "mask_AP", "mask_AP50") if name in metrics}
-
-    def _save(self, history: History, *, with_curves: bool) -> None:
+    def _save(self, recipe: Recipe, history: History, *, with_curves: bool) -> None:
         figures = (
             f"{name.removeprefix('loss/')} {value:.3g}"
             for name, value in history[-1].items()
             if name != "epoch" and value is not None
         )
-        print(f"epoch {len(history)}/{self.learner.recipe.epochs}", *figures, sep="  ", file=sys.stderr, flush=True)
+        print(f"epoch {len(history)}/{recipe.epochs}", *figures, sep="  ", file=sys.stderr, flush=True)
         try:
             self.folder.write_state(
-                State(self.learner.state(), history, self.data_digest, self.learner.average.description)
+                State(self.learner.state(), history, self.data_digest, self.learner.average.description, self.start_ap)
             )
-            self.folder.write_results(self.learner.average, history, with_curves=with_curves)
+            self.folder.write_results(self.learner.average, history, start_ap=self.start_ap, with_curves=with_curves)
         except OSError as error:
             problem = f"cannot write in {self.folder.path}: {error.strerror or error}"
             raise OSError(f"{problem}. Make room, and go on with --resume. {self._last_good()}") from error

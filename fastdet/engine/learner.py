@@ -81,6 +81,9 @@ class Learner:
         if recipe.freeze > len(stages := detector.stages()):
             raise ValueError(f"freeze is {recipe.freeze}, but the backbone has {len(stages)} stages")
         self._frozen = [stage.eval().requires_grad_(False) for stage in stages[: recipe.freeze]]
+        for module in detector.modules() if recipe.fixed_statistics else ():
+            if isinstance(module, nn.BatchNorm2d):
+                module.eval()
         self.average = copy.deepcopy(detector).eval().requires_grad_(False)
         self._random = detector.random = torch.Generator(device)
         self._live, self._averaged = (

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,8 @@ from fastdet.models.detector import STRIDE
 
 SHORT_RUN = 20_000  # steps, under which SGD at the published rate has barely begun
 STEPS_A_SIZE = 10
+SMALL_SET = 10_000  # images
+LEAST_GAIN = 0.002  # of AP, that counts as improving
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,6 +41,7 @@ class Recipe:
         ema: The decay of the average of the weights, which is what is scored and saved.
         precision: float32, bfloat16 or float16; by default the fastest on the device.
         freeze: How many of the backbone's first stages stay as they are.
+        fixed_statistics: Keep the batch norms' means and variances as the starting weights have them.
         multi_scale: The [least,most] factor on the size, drawn anew every ten steps.
         mosaic: The share of samples that are mosaics of four images.
         mixup: The share of those that have a fifth blended in.
@@ -54,6 +57,7 @@ class Recipe:
             in its paper, YOLOX 0.3.0 and MMDetection.
         weigh_by_iou: Weigh OTA's box loss by IoU, as runs of fastdet 0.1.0 do; other models are not affected.
         eval_every: The epochs between validations.
+        patience: After this many epochs without a better AP, go on to the final ones. 0 is never, as with --epochs.
     """
 
     epochs: int
@@ -72,6 +76,7 @@ class Recipe:
     ema: float
     precision: str
     freeze: int
+    fixed_statistics: bool
     multi_scale: tuple[float, float]
     mosaic: float
     mixup: float
@@ -86,6 +91,7 @@ class Recipe:
     candidates: str
     weigh_by_iou: bool
     eval_every: int
+    patience: int
 
     def __post_init__(self) -> None:
         check_choice("optimizer", self.optimizer, ("sgd", "adamw"))
@@ -96,6 +102,7 @@ class Recipe:
         for name in "lr", "clip", "weight_decay", "warmup", "final_epochs", "freeze", "seed", "degrees", "shear":
             _check_range(name, getattr(self, name), 0)
         _check_range("squared_weight", self.squared_weight, 0)
+        _check_range("patience", self.patience, 0)
         _check_range("eval_every", self.eval_every, 1)
         if self.warmup + self.final_epochs > self.epochs:
             raise ValueError(
@@ -115,6 +122,26 @@ class Recipe:
 
     def is_final(self, epoch: int) -> bool:
         return epoch >= self.epochs - self.final_epochs
+
+    def after(self, history: Sequence[Mapping[str, float | None]]) -> "Recipe":
+        """Give the schedule that holds after these epochs: once AP has long stopped rising, the final phase comes next.
+
+        It follows from the history alone, so a resumed run finds it again.
+        """
+        final_epochs = self.final_epochs or math.ceil(self.epochs / 12)  # as long as the step schedule's last rate
+        best, improved_in = 0.0, None  # while nothing has been learned yet, nothing has stopped
+        for epoch, row in enumerate(history if self.patience else (), 1):
+            if (ap := row.get("AP")) is None:
+                continue
+            if ap >= best + LEAST_GAIN:
+                best, improved_in = ap, epoch
+            elif (
+                improved_in
+                and epoch - improved_in >= self.patience
+                and self.warmup <= epoch < self.epochs - final_epochs
+            ):
+                return dataclasses.replace(self, epochs=epoch + final_epochs, final_epochs=final_epochs, patience=0)
+        return self
 
     def learning_rate(self, progress: float) -> float:
         """After that many epochs: a quadratic rise, the schedule, and a level end."""
@@ -167,6 +194,7 @@ PUBLISHED: dict[str, Any] = {
     **{"multi_scale": (0.75, 1.25), "mosaic": 1.0, "mixup": 1.0, "scale": (0.1, 2.0), "degrees": 10.0, "shear": 2.0},
     **{"translate": 0.1, "hsv": 1.0, "flip": 0.5, "ssd": False},
     **{"schedule": "cosine", "clip": 0.0, "squared_weight": 0.0, "candidates": "center", "weigh_by_iou": False},
+    "fixed_statistics": False,
     **{"sgd_lr_per_image": 0.01 / 64, "sgd_decay": 5e-4, "adamw_lr": None},  # from these follow lr and weight_decay
     "part": 16,  # and accumulate: the most images that a device takes at a time, unless its memory is known
 }
@@ -180,8 +208,9 @@ def choose_recipe(
     val_images: int,
     is_fine_tuning: bool,
     ranks: int,
+    novelty: float = 1.0,
 ) -> Recipe:
-    """Fill in what is not given. docs/training.md states the rule."""
+    """Fill in what is not given. `novelty` is how much there is to learn. docs/training.md states the rule."""
     if unknown := given.keys() - {field.name for field in dataclasses.fields(Recipe)}:
         raise ValueError(f"train has no option {', '.join(sorted(unknown))}")
     for name in given.keys() & {"epochs", "batch", "accumulate"}:
@@ -189,10 +218,14 @@ def choose_recipe(
     chosen = PUBLISHED | model_defaults
     sgd_lr, sgd_decay, adamw_lr, part = map(chosen.pop, ("sgd_lr_per_image", "sgd_decay", "adamw_lr", "part"))
     enough_epochs = min(max(math.ceil(100_000 / images), 20), 100)
-    if is_fine_tuning or images < 10_000:
+    if is_fine_tuning or images < SMALL_SET:
         chosen |= {"batch": 16 if images >= 1000 else 8, "epochs": max(chosen["epochs"], enough_epochs)}
     if is_fine_tuning:
-        chosen |= {"epochs": enough_epochs, "freeze": 2 if images >= 1000 else 3}
+        chosen |= {
+            "epochs": max(round(enough_epochs * (0.3 + 0.7 * novelty)), 10),
+            "freeze": 2 if images >= 1000 else 3,
+        }
+        chosen["fixed_statistics"] = novelty < 0.5
     chosen["accumulate"] = 1 if "batch" in given else math.ceil(chosen["batch"] / ranks / part)
     parts = ranks * given.get("accumulate", chosen["accumulate"])
     chosen["batch"] = math.ceil(chosen["batch"] / parts) * parts
@@ -214,8 +247,10 @@ def choose_recipe(
         chosen |= {"lr": sgd_lr * batch, "weight_decay": sgd_decay}
     else:
         chosen |= {"lr": adamw_lr or (1e-3 if is_fine_tuning or chosen["freeze"] else 2e-3), "weight_decay": 0.05}
+    chosen["lr"] *= 100 ** (novelty - 1)
     # Validating an image takes about a third as long as training on one; this keeps it to a twentieth of the run.
     chosen["eval_every"] = min(math.ceil(val_images / images * 20 / 3), 10)
+    chosen["patience"] = 0 if "epochs" in given else max(epochs // 4, 3 * (chosen | given)["eval_every"], 10)
     chosen |= {name: tuple(value) if isinstance(value, list) else value for name, value in given.items()}
     recipe = Recipe(**chosen)
     if batch == parts and max(recipe.sides) <= STRIDE:

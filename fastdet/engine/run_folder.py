@@ -40,6 +40,7 @@ class State(NamedTuple):
     history: History
     data_digest: str
     description: Description
+    start_ap: float | None  # of the starting weights, if they can be the best
 
 
 class _Notes(msgspec.Struct):
@@ -47,12 +48,13 @@ class _Notes(msgspec.Struct):
 
     history: list[dict[str, int | float | None]]  # the epoch stays whole
     data_digest: str
+    start_ap: float | None
 
 
-def best_epoch(history: History) -> int | None:
-    """Count from 1. Of equals, the later."""
+def best_of(history: History, start_ap: float | None) -> tuple[float, int] | None:
+    """Give the best AP and its epoch, from 1; the starting weights' is 0. Of equals, the later."""
     scored = [(row["AP"] or 0, epoch) for epoch, row in enumerate(history, 1) if "AP" in row]
-    return max(scored)[1] if scored else None
+    return max(scored if start_ap is None else [(start_ap, 0), *scored], default=None)
 
 
 def _check_weights(tensors: dict[str, Tensor], description: Description) -> None:
@@ -134,17 +136,17 @@ class RunFolder:
             _check_history(notes.history)
         except (ValueError, KeyError, TypeError, RecursionError, msgspec.ValidationError) as error:
             raise ValueError(f"cannot resume from {self.state}: {error}") from error
-        return State(tensors, notes.history, notes.data_digest, description)
+        return State(tensors, notes.history, notes.data_digest, description, notes.start_ap)
 
     def write_state(self, state: State) -> None:
-        notes = stamped(msgspec.structs.asdict(_Notes(state.history, state.data_digest)))
+        notes = stamped(msgspec.structs.asdict(_Notes(state.history, state.data_digest, state.start_ap)))
         metadata = {METADATA_KEY: description_json(state.description), "fastdet.state": json.dumps(notes)}
         with replacing(self.state) as draft:
             draft.write_bytes(safetensors.torch.save(state.tensors, metadata))
 
-    def write_results(self, average: Detector, history: History, *, with_curves: bool) -> None:
+    def write_results(self, average: Detector, history: History, *, start_ap: float | None, with_curves: bool) -> None:
         save(average, self.last)
-        if best_epoch(history) == len(history):
+        if (best := best_of(history, start_ap)) and best[1] == len(history):
             save(average, self.best)
         with replacing(self.path / "metrics.csv") as draft, draft.open("w", newline="") as file:
             table = csv.DictWriter(file, list(dict.fromkeys(name for row in history for name in row)))

@@ -21,12 +21,14 @@ from fastdet.engine import ranks, sizing
 from fastdet.engine.default_size import size_defaults
 from fastdet.engine.epochs import Loop
 from fastdet.engine.learner import Learner, fastest_precision
-from fastdet.engine.limits import input_size
+from fastdet.engine.novelty import novelty_of, sample_of
+from fastdet.engine.opening import Start, advice_on_random_weights, opening_lines
 from fastdet.engine.recipe import Recipe, choose_recipe
 from fastdet.engine.run_data import check_masks, labels_digest, read_run_data
-from fastdet.engine.run_folder import History, RunFolder, State, best_epoch
+from fastdet.engine.run_folder import History, RunFolder, State, best_of
 from fastdet.engine.runners import choose_device, tuning_convolutions
-from fastdet.engine.weights import adjusted, load
+from fastdet.engine.validation import validate
+from fastdet.engine.weights import adjusted, load, save
 from fastdet.models import Detector, official
 from fastdet.models.catalogue import adapt, build, entry_of
 
@@ -103,11 +105,13 @@ def train(
     work = functools.partial(_work, given, resume, folder, _Execution(workers, cache, compile))
     if len(places) > 1 and not ranks.is_launched():
         ranks.launch(work, places)
-        history = state.history if (state := folder.read_state()) else []
+        state = folder.read_state()
+        history, start_ap = (state.history, state.start_ap) if state else ([], None)
     else:
         with ranks.joined(places) as rank:
-            history = work(rank)
-    return TrainedRun(folder.best, folder.last, history[(best_epoch(history) or 0) - 1]["AP"], history)
+            history, start_ap = work(rank)
+    best = best_of(history, start_ap)
+    return TrainedRun(folder.best, folder.last, best[0] if best else None, history)
 
 
 def _resumed(folder: RunFolder, given: dict[str, Any]) -> dict[str, Any]:
@@ -122,7 +126,10 @@ def _resumed(folder: RunFolder, given: dict[str, Any]) -> dict[str, Any]:
     return stored | given
 
 
-def _work(given: dict[str, Any], resume: bool, folder: RunFolder, execution: _Execution, rank: ranks.Rank) -> History:
+def _work(
+    given: dict[str, Any], resume: bool, folder: RunFolder, execution: _Execution, rank: ranks.Rank
+) -> tuple[History, float | None]:
+    """Also give the starting weights' AP."""
     with folder.claimed(rank):
         if resume and folder.has_run():
             given = _resumed(folder, given)
@@ -133,9 +140,19 @@ def _work(given: dict[str, Any], resume: bool, folder: RunFolder, execution: _Ex
                 f"{folder.path} has no run to resume; give the data" if resume else "give the data to train on"
             )
         loop, history = _prepare(given, folder, execution, rank)  # in a call of its own, to free the labels' text
+        advice = advice_on_random_weights(given, loop.learner.detector.description.model, loop.sources.count)
+        _warn(rank, advice)
         with contextlib.closing(loop.learner), tuning_convolutions(), reporting_lost_workers():
             loop.run(history)
-    return history
+    if (best := best_of(history, loop.start_ap)) and best[1] == 0:
+        _warn(rank, f"no epoch reached the starting weights' AP of {best[0]:.3f}, so {folder.best} holds those")
+    _warn(rank, advice)
+    return history, loop.start_ap
+
+
+def _warn(rank: ranks.Rank, message: str | None) -> None:
+    if message and rank.number == 0:
+        logging.getLogger("fastdet").warning("%s", message)
 
 
 def _prepare(given: dict[str, Any], folder: RunFolder, execution: _Execution, rank: ranks.Rank) -> tuple[Loop, History]:
@@ -153,20 +170,25 @@ def _prepare(given: dict[str, Any], folder: RunFolder, execution: _Execution, ra
     digest = labels_digest(training, validation, has_masks)
 
     sized, size_reason = ({}, "as given") if "size" in given else size_defaults(training, entry_of(model), start)
-    if sized and rank.number == 0:
-        height, width = input_size(sized["size"], (0, 0))
-        print(f"Size: {height} high, {width} wide, {size_reason}", file=sys.stderr, flush=True)
     defaults = {**entry_of(model).recipe, **sized, "precision": fastest_precision(rank.device)}
     options = {name: value for name, value in given.items() if name not in _INPUTS}
     counts = len(training.image_ids), len(validation.image_ids)
-    recipe = choose_recipe(
-        options, defaults, images=counts[0], val_images=counts[1], is_fine_tuning=start is not None, ranks=rank.total
+    choose = functools.partial(
+        choose_recipe, images=counts[0], val_images=counts[1], is_fine_tuning=start is not None, ranks=rank.total
     )
+    recipe = choose(options, defaults)
 
     detector = _detector(model, given, start, state, training, recipe)
+    known = Start(adapt(start, detector)) if start else Start()
     if not state:
         _set_pixel_range(detector, training, rank)
         detector.description = dataclasses.replace(detector.description, split=split)
+    # A model that extends the weights' own has parts that know nothing yet.
+    if start and start.description.model == model and any(known.is_known):
+        novelty = novelty_of(training, known.is_known, validate(detector, sample_of(training), rank)[1])
+        known = known._replace(novelty=novelty, ap=validate(detector, validation, rank)[0]["AP"])
+        recipe = choose(options, defaults, novelty=novelty.amount)
+    start_ap = state.start_ap if state else known.ap
     learner = Learner(detector, recipe, rank.device, compile=execution.compile)
     if (cache := execution.cache) is None:
         cache = counts[0] * recipe.sides[0] * recipe.sides[1] * 3 <= AUTOMATIC_CACHE_BYTES
@@ -194,8 +216,13 @@ def _prepare(given: dict[str, Any], folder: RunFolder, execution: _Execution, ra
             }
         )
         if state:  # a kill may have come between the state and these
-            folder.write_results(learner.average, state.history, with_curves=True)
-    return Loop(learner, sources, validation, folder, rank, workers, digest), state.history if state else []
+            folder.write_results(learner.average, state.history, start_ap=start_ap, with_curves=True)
+        elif start_ap is not None:
+            save(learner.average, folder.best)
+        lines = opening_lines(given, detector.description, recipe, size_reason, known, rank)
+        lines += [f"Resuming after epoch {len(state.history)}"] if state else []
+        print(*lines, sep="\n", file=sys.stderr, flush=True)
+    return Loop(learner, sources, validation, folder, rank, workers, digest, start_ap), state.history if state else []
 
 
 def _starting_weights(given: dict[str, Any]) -> Detector:
@@ -227,8 +254,6 @@ def _detector(
     with torch.random.fork_rng([]):
         torch.default_generator.manual_seed(recipe.seed)
         detector = build(model, class_names=training.class_names, **options)
-    if start:
-        adapt(start, detector)
     preprocessing = (start or detector).description.preprocessing
     preprocessing = dataclasses.replace(preprocessing, size=recipe.sides, fill=preprocessing.grey)
     detector.description = (
@@ -240,7 +265,6 @@ def _detector(
 def _set_pixel_range(detector: Detector, training: Dataset, rank: ranks.Rank) -> None:
     """Every rank draws the same sample, and so chooses alike."""
     pixel_range, note = choose_pixel_range(training, detector.description.preprocessing.pixel_range)
-    if note and rank.number == 0:
-        logging.getLogger("fastdet").warning("%s", note)
+    _warn(rank, note)
     preprocessing = dataclasses.replace(detector.description.preprocessing, pixel_range=pixel_range)
     detector.description = dataclasses.replace(detector.description, preprocessing=preprocessing)

@@ -21,8 +21,13 @@ def _description_from_1(fields: Fields) -> Fields:
     return fields | {"preprocessing": fields["preprocessing"] | {"pixel_range": BIT_DEPTH}}
 
 
+def _state_from_1(fields: Fields) -> Fields:
+    return fields | {"start_ap": None}
+
+
 def _config_from_1(fields: Fields) -> Fields:
     fields = fields | {"candidates": "center", "weigh_by_iou": fields.get("model") == "ota"}
+    fields = {"fixed_statistics": False, "patience": 0} | fields
     if "squared_weight" in fields:
         return fields
     # The earliest runs, in which SSD's zoom was fixed.
@@ -31,7 +36,7 @@ def _config_from_1(fields: Fields) -> Fields:
 
 # For each older version, what makes the next of it. A kind that is not listed did not change.
 _UPGRADES: dict[int, dict[Kind, Callable[[Fields], Fields]]] = {
-    1: {"description": _description_from_1, "config": _config_from_1},
+    1: {"description": _description_from_1, "state": _state_from_1, "config": _config_from_1},
 }
 
 

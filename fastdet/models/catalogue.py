@@ -152,8 +152,8 @@ def build(
 
 
 @torch.no_grad()
-def adapt(source: Detector, target: Detector) -> None:
-    """Copy the weights to the same model, or one that extends it. A class of the same name keeps its predictor."""
+def adapt(source: Detector, target: Detector) -> list[bool]:
+    """Copy the weights to the same model, or one that extends it. Tell which classes keep their predictors, by name."""
     old, new = source.description, target.description
     known = {class_key(name): label for label, name in enumerate(old.class_names)}
     labels = [known.get(class_key(name)) for name in new.class_names]
@@ -178,3 +178,4 @@ def adapt(source: Detector, target: Detector) -> None:
         for row, label in enumerate(labels):
             if label is not None:
                 own[:, row] = theirs[:, label]
+    return [label is not None for label in labels]
