@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from fastdet import engine, models
+from fastdet.data.account import Account
 from fastdet.data.reading import read_split
 from fastdet.models.catalogue import entry_of, is_on_a_pyramid
 
@@ -16,7 +17,7 @@ SIZE, LEAST_SIDE = (128, 160), 0.1  # the latter as a share of the image; it mak
 
 def eight_images(data, folder, least_side, most_objects=100):
     """The first whose objects are all large enough for so small a size."""
-    dataset = read_split(data, "train").cleaned([])
+    dataset = read_split(data, "train").cleaned(Account())
     objects, paths = dataset.objects, dataset.image_paths()
     is_small = objects.boxes[:, 2:].min(1) < least_side * dataset.sizes[objects.image].max(1)
     is_crowded = np.bincount(objects.image)[objects.image] > most_objects

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import pytest
 import torch
 
+from fastdet.data.account import Account
 from fastdet.data.reading import read_split
 from tests.commands import command_line, repeat_photos
 from tests.peers import yolox_training
@@ -58,7 +59,9 @@ def stock_seconds(load, photos):
     """YOLOX's own parts. Its loader gets every core, not the four that it takes by default."""
     workers, steps = min(len(os.sched_getaffinity(0)), load.steps // 2), max(load.steps // 3, 1)
     warm_up = 2 * workers  # which uses up what was loaded while cuDNN tuned itself
-    samples = yolox_training.samples(read_split(photos).cleaned([]), load.size, cache=False, mosaic_scale=(0.1, 2))
+    samples = yolox_training.samples(
+        read_split(photos).cleaned(Account()), load.size, cache=False, mosaic_scale=(0.1, 2)
+    )
     order = [index % len(samples) for index in range((3 * warm_up + steps) * load.batch)]
     loader = torch.utils.data.DataLoader(
         samples, load.batch, sampler=order, num_workers=workers, pin_memory=load.device == "cuda"

@@ -13,6 +13,7 @@ import pytest
 import torch
 
 from fastdet import models
+from fastdet.data.account import Account
 from fastdet.data.batches import Batch, Sources, make_batch
 from fastdet.data.reading import read_for_training, read_split
 from fastdet.engine.learner import Learner, fastest_precision
@@ -39,7 +40,7 @@ def our_batches(dataset, batch, cache):
 def test_mosaic_and_mixup(race, require, real_data, pytestconfig, cache, contender):
     peer(require, "cv2").setNumThreads(pytestconfig.getoption("threads"))
     peer(require, "yolox")
-    dataset = read_split(real_data("coco_photos")).cleaned([])
+    dataset = read_split(real_data("coco_photos")).cleaned(Account())
     if contender == "fastdet":
         boxes = (int((batch.labels >= 0).sum()) for batch in our_batches(dataset, 1, cache))
     else:
@@ -65,7 +66,7 @@ def test_training_step_of_yolox_s(race, require, real_data, device, contender):
     if device == "cpu":
         pytest.skip("test_an_epoch is for the CPU")
     peer(require, "yolox")
-    dataset = read_split(real_data("coco_photos")).cleaned([])
+    dataset = read_split(real_data("coco_photos")).cleaned(Account())
     if contender == "fastdet":
         batch, recipe = next(our_batches(dataset, 32, True)), published(device, batch=32)
         batch = Batch(*(field.pin_memory() for field in batch[:3]))
@@ -117,23 +118,27 @@ def test_an_epoch(note_time, require, real_data, nano_weights, pytestconfig, tmp
 
 
 def cocos_size(folder, photo, kind, share=1):
-    """118,000 links to a few images, with 860,000 boxes; in COCO's format each has a polygon of 24 points."""
+    """118,000 links to a few images, with 860,000 boxes; in COCO's format each has a polygon of 24 points.
+
+    As in COCO, about 5,000 of them are the validation split.
+    """
     count, boxes = round(118_000 * share), round(860_000 * share)
     folder.mkdir(exist_ok=True)
     polygon = [[round(17.31 * point % 400, 2) for point in range(48)]]
-    for name in "images", "labels" if kind == "YOLO" else "annotations":
-        (folder / name).mkdir()
-    for image in range(count):
-        path = folder / "images" / f"{image:012d}.jpg"
+    splits = ["val" if image % 24 == 0 else "train" for image in range(count)]
+    for name in "images/train", "images/val", *(["labels/train", "labels/val"] if kind == "YOLO" else ["annotations"]):
+        (folder / name).mkdir(parents=True)
+    for image, split in enumerate(splits):
+        path = folder / "images" / split / f"{image:012d}.jpg"
         if image % 50_000 == 0:
             original = shutil.copy(photo, path)
         else:
             path.hardlink_to(original)
         if kind == "YOLO":
-            (folder / "labels" / f"{path.stem}.txt").write_text(
+            (folder / "labels" / split / f"{path.stem}.txt").write_text(
                 "3 0.512345 0.412345 0.212345 0.112345\n" * (7 + (image < boxes - 7 * count))
             )
-    if kind == "COCO":
+    for split in ("train", "val") if kind == "COCO" else ():
         item = {
             "category_id": 1,
             "bbox": [10.5, 20.25, 100.75, 50.5],
@@ -143,12 +148,16 @@ def cocos_size(folder, photo, kind, share=1):
         }
         content = {
             "images": [
-                {"id": image, "file_name": f"{image:012d}.jpg", "width": 640, "height": 427} for image in range(count)
+                {"id": image, "file_name": f"{image:012d}.jpg", "width": 640, "height": 427}
+                for image in range(count)
+                if splits[image] == split
             ],
-            "annotations": [item | {"id": id_, "image_id": id_ % count} for id_ in range(boxes)],
+            "annotations": [
+                item | {"id": id_, "image_id": id_ % count} for id_ in range(boxes) if splits[id_ % count] == split
+            ],
             "categories": [{"id": 1, "name": "thing"}],
         }
-        (folder / "annotations" / "instances_train.json").write_text(json.dumps(content))
+        (folder / "annotations" / f"instances_{split}.json").write_text(json.dumps(content))
 
 
 @pytest.mark.parametrize("kind", ["COCO", "YOLO"])

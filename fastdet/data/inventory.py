@@ -49,6 +49,7 @@ class Inventory:
         self._real_folders: dict[str, str] = {}
         self._ways_in: dict[str, list[str]] = defaultdict(list)
         self._links: set[str] = set()
+        self._all_images: set[str] = set()
         self._entries = 0
         if not self.given:
             self.add(self.root)
@@ -77,6 +78,14 @@ class Inventory:
 
     def all_images(self) -> list[str]:
         return in_order(path for paths in self.images.values() for path in paths)
+
+    def is_file(self, path: str) -> bool:
+        """The walk has the answer for nearly every image, and asking the system again would take longer than it did."""
+        folder, _, name = path.rpartition("/")
+        is_listed_kind = name[name.rfind(".") :].lower() in IMAGE_SUFFIXES and not name.startswith(".")
+        if folder not in self._real_folders or path in self._links or not is_listed_kind:
+            return os.path.isfile(path)
+        return path in self._all_images
 
     def real(self, path: str) -> str:
         """Give the file that a path leads to."""
@@ -145,6 +154,7 @@ class Inventory:
             self.passed_over["files", "pipes or devices"].append(entry.path)  # reading one might never end
         elif suffix in IMAGE_SUFFIXES:
             self.images.setdefault(folder, []).append(entry.path)
+            self._all_images.add(entry.path)
         else:
             self.labels[suffix].append(entry.path)
 

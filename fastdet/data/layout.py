@@ -22,10 +22,15 @@ def head_of(path: str, size: int = 1 << 16) -> bytes:
         return b""
 
 
-def read_lines(path: str | Path) -> list[str]:
-    """With any line ending. In binary, since setting up a text file takes longer than reading a label file."""
+def read_bytes(path: str | Path) -> bytes:
+    """Without a buffer, since setting one up takes longer than reading a label file."""
     with open(path, "rb", buffering=0) as file:
-        data = file.read().removeprefix(codecs.BOM_UTF8)
+        return file.read()
+
+
+def read_lines(path: str | Path) -> list[str]:
+    """With any line ending."""
+    data = read_bytes(path).removeprefix(codecs.BOM_UTF8)
     try:
         return data.decode().replace("\r\n", "\n").replace("\r", "\n").split("\n")
     except UnicodeDecodeError as error:

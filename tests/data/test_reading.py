@@ -5,7 +5,9 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from fastdet import engine
+from fastdet.data.account import Account
 from fastdet.data.batches import Sources
+from fastdet.data.formats import yolo_rows
 from fastdet.data.reading import read_data, read_for_training, read_split
 from tests.data import shapes
 
@@ -251,3 +253,14 @@ def test_a_mangled_file_is_read_or_refused_by_name(tmp_path_factory, write, name
     except ValueError as error:
         outcome = str(folder) in str(error)
     assert outcome
+
+
+@given(st.lists(st.lists(st.sampled_from(["1", "-.5", "2e-1", " ", "\t", "\n", "\r\n"]), max_size=12), max_size=4))
+def test_plain_rows_parsed_at_once_equal_those_parsed_by_line(tmp_path_factory, pieces):
+    folder, files = tmp_path_factory.mktemp("rows"), [""]
+    for number, own in enumerate(pieces):
+        (path := folder / f"{number}.txt").write_bytes(" ".join(own).encode())
+        files.append(str(path))
+    owners = range(len(files))
+    expected = yolo_rows._parsed_by_line(files, owners, [], Account())
+    assert [part.tolist() for part in yolo_rows._parsed_at_once(files, owners)] == [part.tolist() for part in expected]

@@ -31,7 +31,7 @@ def dataset_of(folder, class_ids, labels, files=None):
             for place, (id_, label) in enumerate(zip(files, labels, strict=True))
         ],
     }
-    return read_split(write(folder / "labels.json", content), None)
+    return read_split(write(folder / "val.json", content), None)
 
 
 def read(folder, dataset, changes):

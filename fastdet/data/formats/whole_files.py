@@ -50,7 +50,7 @@ def find_images(
     """Look where the tools put them, and then anywhere. Their folder may be named for their subset, or for the file."""
     split = subset or Path(file).stem.removeprefix("instances_")
     written, folders = [name.replace("\\", "/") for name in names], _usual_folders(Path(file), split)
-    found = [next(filter(os.path.isfile, _places(name, folders)), None) for name in written]
+    found = [next(filter(evidence.inventory.is_file, _places(name, folders)), None) for name in written]
     near = os.path.join(os.path.dirname(file), split)
     searched = {place: evidence.index.named(written[place], near) for place, path in enumerate(found) if path is None}
     # An export may name another machine's folders. The name alone then finds an image, unless others share it.

@@ -94,7 +94,7 @@ def _read(evidence: Evidence, description: Description, listed: Splits, pairs: P
             "it has a blank line, which some tools count as a class and others skip; remove it, or name that class"
         )
         account.error(source, description.first_gap + 1, message)
-    places, on_disk = {image: place for place, image in enumerate(images)}, _existing(inventory, images)
+    places, on_disk = {image: place for place, image in enumerate(images)}, set(filter(inventory.is_file, images))
     datasets = {
         split: _dataset(
             Path(source), names, own, on_disk, files, rows.of_files(np.array([places[x] for x in own], np.int64))
@@ -120,11 +120,6 @@ def _undescribed_splits(
 def _numbers_as_names(rows: Rows, source: str, account: Account) -> dict[int, str]:
     account.warn(source, None, "no file names the classes, so they go by their numbers")
     return {number: str(number) for number in range(int(rows.classes.max(initial=-1)) + 1)}
-
-
-def _existing(inventory: Inventory, images: list[str]) -> set[str]:
-    walked = {path for paths in inventory.images.values() for path in paths}
-    return {image for image in images if image in walked or os.path.isfile(image)}
 
 
 def _dataset(

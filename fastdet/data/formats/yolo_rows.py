@@ -1,4 +1,4 @@
-"""The rows of YOLO's label files. They are parsed a line at a time, and checked all at once."""
+"""The rows of YOLO's label files. They are checked all at once, as arrays."""
 
 import array
 import functools
@@ -11,8 +11,9 @@ from numpy.typing import NDArray
 from fastdet.data.account import Account
 from fastdet.data.formats.yolo_description import MOST_CLASSES, Description
 from fastdet.data.formats.yolo_meaning import SLACK, AmbiguousRowsError, Meaning, meaning_of
-from fastdet.data.layout import head_of, read_lines
+from fastdet.data.layout import head_of, read_bytes, read_lines
 
+FILES_AT_ONCE = 1000
 LEAST_SHARE, MOST_SHARE = -1, 2  # a box may hang over its image's edge; beyond this, its numbers are something else
 
 
@@ -112,16 +113,48 @@ def _report(faults: list[_Fault], files: list[str], account: Account) -> None:
         account.leave_out_part("rows", "with an error", files[owner])
 
 
-def _parsed(
-    files: list[str], faults: list[_Fault], account: Account
-) -> tuple[NDArray[np.float64], NDArray[np.int64], NDArray[np.int64], NDArray[np.int64]]:
-    """Give all the numbers end to end, and each row's file, line and length."""
+class _Numbers(NamedTuple):
+    values: NDArray[np.float64]  # of all rows, end to end
+    owners: NDArray[np.int64]  # [M], each row's file
+    lines: NDArray[np.int64]  # [M]
+    lengths: NDArray[np.int64]  # [M]
+
+
+def _parsed(files: list[str], faults: list[_Fault], account: Account) -> _Numbers:
+    parts = []
+    for first in range(0, max(len(files), 1), FILES_AT_ONCE):
+        owners = range(first, min(first + FILES_AT_ONCE, len(files)))
+        parts.append(_parsed_at_once(files, owners) or _parsed_by_line(files, owners, faults, account))
+    return _Numbers._make(map(np.concatenate, zip(*parts, strict=True)))
+
+
+def _parsed_at_once(files: list[str], owners: range) -> _Numbers | None:
+    """Several times as fast, for files of nothing but numbers, spaces and line ends. None if any has more."""
+    try:
+        texts = [read_bytes(files[owner]) if files[owner] else b"" for owner in owners]
+        text = b"\n".join([b"", *texts]).replace(b"\r\n", b" \n")
+        if text.translate(None, b"0123456789.eE+- \t\n"):
+            return None
+        values = np.array(list(map(float, text.split())))
+    except (OSError, ValueError):
+        return None
+    letters = np.frombuffer(text, np.uint8)
+    line_starts, is_blank = np.flatnonzero(letters == ord("\n")), letters <= ord(" ")
+    word_starts = np.flatnonzero(is_blank[:-1] & ~is_blank[1:])
+    lengths = np.diff(np.searchsorted(word_starts, line_starts), append=len(word_starts))
+    first_lines = np.searchsorted(line_starts, np.cumsum([0, *(len(own) + 1 for own in texts)]))
+    rows = np.flatnonzero(lengths)
+    places = np.searchsorted(first_lines, rows, "right") - 1
+    return _Numbers(values, owners.start + places, rows - first_lines[places] + 1, lengths[rows])
+
+
+def _parsed_by_line(files: list[str], owners: range, faults: list[_Fault], account: Account) -> _Numbers:
     values, places = array.array("d"), array.array("q")
-    for owner, file in enumerate(files):
+    for owner in owners:
         try:
-            lines, start = read_lines(file) if file else [], len(values)
+            lines, start = read_lines(files[owner]) if files[owner] else [], len(values)
         except (OSError, ValueError) as error:
-            account.unreadable(file, error)
+            account.unreadable(files[owner], error)
             continue
         for number, line in enumerate(lines, 1):
             try:
@@ -132,8 +165,7 @@ def _parsed(
             if row:
                 values.fromlist(row)
                 places.fromlist([owner, number, len(row)])
-    owners, line_numbers, lengths = np.frombuffer(places, np.int64).reshape(-1, 3).T
-    return np.frombuffer(values), owners, line_numbers, lengths
+    return _Numbers(np.frombuffer(values), *np.frombuffer(places, np.int64).reshape(-1, 3).T)
 
 
 def _numbers(line: str, *, may_be_title: bool) -> list[float]:
