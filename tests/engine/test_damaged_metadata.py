@@ -55,7 +55,9 @@ def write_state(folder, detector, **metadata):
         for group in ("weights", "average")
         for name, tensor in detector.state_dict().items()
     }
-    (run := RunFolder(folder)).write_state(State(tensors, [{"epoch": 1, "AP": 0.5}], "digest", detector.description))
+    (run := RunFolder(folder)).write_state(
+        State(tensors, [{"epoch": 1, "AP": 0.5}], "digest", detector.description, None)
+    )
     with safetensors.safe_open(run.state, "pt") as file:
         metadata = file.metadata() | metadata
     safetensors.torch.save_file(tensors, run.state, metadata)
