@@ -165,3 +165,7 @@ def test_a_turned_jpeg_is_read_as_its_labels_saw_it(tmp_path, declared):
     images = [{"id": 1, "file_name": "C:\\Users\\me\\a.jpg", "width": declared[0], "height": declared[1]}]
     dataset = read_split(write(tmp_path / "a.json", labels(images=images, annotations=[])))
     assert dataset.read_image(0, dataset.image_paths()[0]).shape[1::-1] == declared
+
+
+def test_much_else_may_come_before_the_lists(tmp_path):
+    assert read_split(write(tmp_path / "a.json", {"notes": "x" * 100_000} | labels())).class_names == ["cat", "dog"]

@@ -12,7 +12,7 @@ from fastdet.data.account import Account
 from fastdet.data.dataset import Dataset, Objects
 from fastdet.data.formats import drawn
 from fastdet.data.formats.claim import Claim, Evidence, by_folder
-from fastdet.data.formats.coco_json import has_key, read_json
+from fastdet.data.formats.coco_json import has_key, is_object, read_json
 from fastdet.data.formats.coco_records import Places, Record, table_of
 from fastdet.data.formats.places import names_of_files
 from fastdet.data.formats.whole_files import claim_of, find_images, set_wide_files
@@ -23,13 +23,14 @@ from fastdet.data.splits import split_word
 def survey(evidence: Evidence) -> Claim | None:
     account, datasets = Account(), dict[str, Dataset]()
     files = _without_other_tasks(set_wide_files(evidence, ".json"), account)
-    files = [file for file in files if has_key(file, "images", "annotations", "categories", "licenses", "info")]
+    files = list(filter(is_object, files))
     for file in files:
         try:
             if _is_annotation_file(content := read_json(Path(file))):
                 datasets[file] = _dataset(evidence, Path(file), content, account)
         except (OSError, ValueError) as error:
-            account.unreadable(file, error)
+            if has_key(file, "images", "annotations", "categories", "licenses", "info"):  # otherwise not ours
+                account.unreadable(file, error)
     if not datasets and not account.problems:
         return None
     class_names = {name for dataset in datasets.values() for name in dataset.class_names}

@@ -32,12 +32,15 @@ class AnnotationFile(TypedDict):
     categories: Any
 
 
+def is_object(file: str) -> bool:
+    """By its first bytes, which spares parsing a large list of results."""
+    return head_of(file, 4096).lstrip(b"\xef\xbb\xbf\xfe\xff \t\r\n").startswith(b"{")
+
+
 def has_key(file: str, *keys: str) -> bool:
-    """Whether the file begins as an object with one of these, which spares parsing all other JSON."""
+    """Whether the file begins as an object with one of these, which tells the kind of even a damaged one."""
     head = head_of(file)
-    return head.lstrip(b"\xef\xbb\xbf\xfe\xff \t\r\n").startswith(b"{") and any(
-        f'"{key}"'.encode() in head for key in keys
-    )
+    return is_object(file) and any(f'"{key}"'.encode() in head for key in keys)
 
 
 @collector_paused()
