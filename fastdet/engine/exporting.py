@@ -65,7 +65,7 @@ def export(
         raise ValueError("agnostic and max_detections need ONNX with NMS; otherwise give them to predict")
 
     preprocessing = dataclasses.replace(
-        description.preprocessing, size=input_size(size, description.preprocessing.size)
+        description.preprocessing, size=input_size(size, description.preprocessing.size), turns=False
     )
     detector = copy.copy(source)
     detector.description = dataclasses.replace(

@@ -116,6 +116,7 @@ class Predictor:
         self._transfers = transfers_for(self._runner.device)
         self.description = description = self._runner.description
         self.size = input_size(size, description.preprocessing.size)
+        self._turns = description.preprocessing.turns and size is None
         if self._runner.size not in (None, self.size):
             raise ValueError(f"size is {size}, but the file was exported for {self._runner.size}; export it again")
         most = MOST_BATCH_PIXELS // (self.size[0] * self.size[1])
@@ -210,16 +211,28 @@ class Predictor:
         views = itertools.chain.from_iterable(map(self._views, frames))
         while batch := list(itertools.islice(views, self.batch)):
             readable = [(frame.pixels, window) for frame, window, _ in batch if frame.pixels is not None]
-            yield batch, self._launch(readable) if readable else iter(())
+            yield batch, self._launch_by_shape(readable)
 
     def _views(self, frame: Frame) -> list[_View]:
         height, width = (0, 0) if frame.pixels is None else frame.pixels.shape[:2]
         *tiles, whole = windows(width, height, self.tile, self.overlap)
         return [*(_View(frame, tile, is_last=False) for tile in tiles), _View(frame, whole, is_last=True)]
 
-    def _launch(self, views: list[tuple[Pixels, Window]]) -> Iterator[_Found]:
+    def _launch_by_shape(self, views: list[tuple[Pixels, Window]]) -> Iterator[_Found]:
+        """Views whose canvas is turned are a batch of their own. The results are in the views' order."""
+        are_upright = (window.bottom - window.top > window.right - window.left for _, window in views)
+        sizes = [
+            (self.size[1], self.size[0]) if self._turns and is_upright else self.size for is_upright in are_upright
+        ]
+        launched = {
+            size: self._launch([view for view, own in zip(views, sizes, strict=True) if own == size], size)
+            for size in dict.fromkeys(sizes)
+        }
+        return (next(launched[size]) for size in sizes)
+
+    def _launch(self, views: list[tuple[Pixels, Window]], size: tuple[int, int]) -> Iterator[_Found]:
         """Start a batch at once. Only reading the result waits for it."""
-        canvases, fill = self._transfers.host_buffer(len(views), *self.size, 3), self.description.preprocessing.fill
+        canvases, fill = self._transfers.host_buffer(len(views), *size, 3), self.description.preprocessing.fill
         scales = [
             letterbox(pixels[window.top : window.bottom, window.left : window.right], canvas, fill)
             for (pixels, window), canvas in zip(views, canvases.numpy(), strict=True)

@@ -255,7 +255,7 @@ def _detector(
         torch.default_generator.manual_seed(recipe.seed)
         detector = build(model, class_names=training.class_names, **options)
     preprocessing = (start or detector).description.preprocessing
-    preprocessing = dataclasses.replace(preprocessing, size=recipe.sides, fill=preprocessing.grey)
+    preprocessing = dataclasses.replace(preprocessing, size=recipe.sides, fill=preprocessing.grey, turns=False)
     detector.description = (
         state.description if state else dataclasses.replace(detector.description, preprocessing=preprocessing)
     )

@@ -18,7 +18,7 @@ Kind = Literal["description", "state", "config"]
 
 def _description_from_1(fields: Fields) -> Fields:
     fields = fields | {"split": BY_POSITION}
-    return fields | {"preprocessing": fields["preprocessing"] | {"pixel_range": BIT_DEPTH}}
+    return fields | {"preprocessing": fields["preprocessing"] | {"pixel_range": BIT_DEPTH, "turns": False}}
 
 
 def _state_from_1(fields: Fields) -> Fields:

@@ -27,6 +27,7 @@ class Preprocessing:
     size: tuple[int, int]  # height, width
     fill: int | tuple[int, int, int] = 114  # a grey, or blue, green and red
     pixel_range: PixelRange = PERCENTILES
+    turns: bool = False  # whether an upright image gets the canvas on its side, as in MMDetection
 
     def __post_init__(self) -> None:
         if min(self.size) < 1:

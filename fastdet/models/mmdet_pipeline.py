@@ -56,8 +56,8 @@ def _normalisation_of(step: Config) -> Config:
     return step if step.get("type") == "Normalize" else section(step, "img_norm_cfg")
 
 
-def input_size(steps: list[Config], is_mmengine: bool, notes: list[str]) -> tuple[int, int] | None:
-    """Give the height and width. Of several scales, the largest."""
+def input_size(steps: list[Config], is_mmengine: bool, notes: list[str]) -> tuple[tuple[int, int], bool] | None:
+    """Give the height and width, and whether they swap for an upright image. Of several scales, the largest."""
     stated = next(filter(None, map(_scale_of, reversed(steps))), None)
     if stated is None:
         notes.append("its config gives no image size, so the model's usual one is taken; --size sets another")
@@ -70,12 +70,10 @@ def input_size(steps: list[Config], is_mmengine: bool, notes: list[str]) -> tupl
         keeps_ratio = bool(step.get("keep_ratio", step.get("resize_keep_ratio", keeps_ratio)))
     if not keeps_ratio:
         notes.append("MMDetection stretches images to its size, and fastdet keeps their shape; fine-tune to adapt it")
-        return round(height), round(width)
+        return (round(height), round(width)), False
     short = round(min(width, height))
     long = min(round(max(width, height)), MOST_ASPECT_RATIO * short)
-    if long != short:  # MMDetection turns the size to suit each image
-        notes.append(f"its size is taken for wide images; for upright ones, give --size {long},{short}")
-    return short, long
+    return (short, long), long != short
 
 
 def pixels_of(config: Config, model: Config, steps: list[Config]) -> Pixels | None:

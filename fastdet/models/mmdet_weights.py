@@ -61,8 +61,8 @@ def _convert(state: Mapping[str, Tensor], meta: Config) -> Converted:
     for key in [key for key in tensors if key.endswith(".running_mean")]:  # Caffe's batch norms do not count
         tensors.setdefault(key.replace("running_mean", "num_batches_tracked"), torch.tensor(0))
 
-    size = input_size(steps, "data" not in config, notes) or (entry_of(name).size,) * 2
-    settings = {"preprocessing": Preprocessing(size, pixels.fill), **_thresholds(name, model, notes)}
+    size, turns = input_size(steps, "data" not in config, notes) or ((entry_of(name).size,) * 2, False)
+    settings = {"preprocessing": Preprocessing(size, pixels.fill, turns=turns), **_thresholds(name, model, notes)}
     if family is mmdet_two_stage:
         notes += mmdet_two_stage.notes_on(model)
     names = section(meta, "dataset_meta").get("classes") or meta.get("CLASSES")

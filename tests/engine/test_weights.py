@@ -26,7 +26,7 @@ VERSION_1 = {
 def version_2(pixel_range="bit_depth", **changes):
     return VERSION_1 | {
         "format_version": 2,
-        "preprocessing": VERSION_1["preprocessing"] | {"pixel_range": pixel_range} | changes,
+        "preprocessing": VERSION_1["preprocessing"] | {"pixel_range": pixel_range, "turns": False} | changes,
     }
 
 

@@ -26,7 +26,6 @@ from tests.peers.mmdet_history import old_config
 YOLOXES = {f"yolox-{name}": f"yolox/yolox_{name}_8xb8-300e_coco" for name in ("nano", "tiny", "s", "m", "l", "x")}
 CONFIGS = one_stage.CONFIGS | two_stage.CONFIGS | YOLOXES
 MEAN = 104, 116, 124
-WIDE = "its size is taken for wide images; for upright ones, give --size 1333,800"
 
 
 @pytest.fixture(autouse=True)
@@ -70,8 +69,8 @@ def converted(name, source=None, state=None, **meta):
 def test_a_config_of_january_2020_gives_what_todays_does(name):
     old = converted(name, old_config(config_of(name)), mmdet_version="1.0rc1+5f9f470")
     assert old == converted(name)
-    assert (old.model, old.classes, old.options["backbone"], old.notes) == (name, 80, "resnet50", [WIDE])
-    assert old.settings["preprocessing"] == Preprocessing((800, 1333), MEAN)
+    assert (old.model, old.classes, old.options["backbone"], old.notes) == (name, 80, "resnet50", [])
+    assert old.settings["preprocessing"] == Preprocessing((800, 1333), MEAN, turns=True)
 
 
 def test_what_else_the_files_of_that_date_may_hold():
