@@ -64,8 +64,9 @@ def export(
     if (raw or path.suffix.lower() != ".onnx") and (agnostic or max_detections != 300):
         raise ValueError("agnostic and max_detections need ONNX with NMS; otherwise give them to predict")
 
+    turns = description.preprocessing.turns and size is None and path.suffix.lower() != ".onnx"  # which has one size
     preprocessing = dataclasses.replace(
-        description.preprocessing, size=input_size(size, description.preprocessing.size), turns=False
+        description.preprocessing, size=input_size(size, description.preprocessing.size), turns=turns
     )
     detector = copy.copy(source)
     detector.description = dataclasses.replace(

@@ -18,7 +18,7 @@ from fastdet.engine.versions import FORMAT_VERSION, VERSION_KEY, checked_version
 _PLAIN_TYPES: dict[str, Any] = {
     **dict.fromkeys(("data", "weights", "results", "out", "split", "device", "format"), str),
     **dict.fromkeys(("source", "save", "names", "classes"), Sequence[str]),
-    "ssd": bool | None,  # takes a value, since a model's default may be true
+    **dict.fromkeys(("ssd", "fixed_statistics"), bool | None),  # they take a value, since their default may be true
 }
 _POSITIONAL = ("source", "data")
 _INPUTS = (*_POSITIONAL, "weights")  # the commands choose all else that has no default
@@ -62,6 +62,8 @@ class Options:
     def chosen(self, parsed: argparse.Namespace, parser: argparse.ArgumentParser) -> dict[str, Any]:
         """Give those of the config and of the command line."""
         options = read_options(parsed.config.expanduser(), self._kinds) if parsed.config else {}
+        if VERSION_KEY in options and getattr(parsed, "epochs", None):
+            options.pop("patience", None)  # a run's own config has one that nobody asked for
         try:
             checked_version(options.pop(VERSION_KEY, FORMAT_VERSION))  # which a run's config.yaml states
         except ValueError as error:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from fastdet.contract.split import RecordedSplit
+from fastdet.contract.split import BY_POSITION, RecordedSplit
 from fastdet.data.account import Account
 from fastdet.data.dataset import Dataset
 from fastdet.data.holdout import as_recorded, divided
@@ -32,6 +32,11 @@ def read_run_data(
         training, validation = as_recorded(*splits, record)
     else:
         training, validation, record, flattering = divided(*splits, start)
+        if start == BY_POSITION and splits[1] is None and not quiet:
+            logging.getLogger("fastdet").warning(
+                "the starting weights are of format version 1, so images are held out by their places, as then; if "
+                "the weights were trained on this data and images have since come or gone, their AP flatters"
+            )
     validation.image_paths()
     if not quiet:
         _report_sides(len(training.paths), len(validation.paths), flattering, splits)

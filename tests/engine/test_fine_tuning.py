@@ -5,7 +5,7 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fastdet import engine, models
+from fastdet import cli, engine, models
 from fastdet.data.reading import read_split
 from fastdet.engine.novelty import novelty_of
 from fastdet.engine.recipe import choose_recipe
@@ -115,3 +115,15 @@ def test_a_small_run_from_random_weights_says_so_first_and_last(data, tmp_path, 
     engine.train(data, model="yolox-nano", out=tmp_path / "run", epochs=1, **QUICK)
     command = f"fastdet train '{data}' --model yolox-nano --weights coco"
     assert [command in message for message in caplog.messages] == [True, True]
+
+
+def test_the_command_line_can_undo_both_defaults(tmp_path, monkeypatch):
+    (config := tmp_path / "config.yaml").write_text("format_version: 2\ndata: x\nepochs: 100\npatience: 25")
+    seen = []
+    monkeypatch.setattr(cli, "_train", lambda options: seen.append(options) or 0)
+    for more in ["--epochs", "200", "--fixed-statistics", "false"], []:
+        cli.main(["train", "--config", str(config), *more])
+    assert seen == [
+        {"data": "x", "epochs": 200, "fixed_statistics": False},
+        {"data": "x", "epochs": 100, "patience": 25},
+    ]

@@ -54,7 +54,7 @@ def test_training_validation_and_fine_tuning_use_the_stored_range(tmp_path, ther
     for path in warmer.glob("*/*.png"):
         cv2.imwrite(str(path), cv2.imread(str(path), cv2.IMREAD_UNCHANGED).clip(51200))
     tuned = engine.train(warmer, weights=run.last, out=tmp_path / "tuned", **QUICK)
-    assert ranges == [RANGE] * 4
+    assert ranges == [RANGE] * 8  # the starting weights are scored on both splits too
     assert engine.load(tuned.last).description.preprocessing.pixel_range == RANGE
 
 
