@@ -6,13 +6,13 @@ import sys
 from pathlib import Path
 
 from fastdet import engine
-from fastdet.engine import epochs
+from fastdet.engine import validation
 
 SCORE = 0.04  # above all that the weights give a blank image
 
 
 def main(data, weights, out):
-    detect_all, score, notes = epochs.detect_all, epochs.score, {"scorings": 0}
+    detect_all, score, notes = validation.detect_all, validation.score, {"scorings": 0}
 
     def detect_and_count(dataset, detector, images, limit, options):
         found = detect_all(dataset, detector, images, limit, options | {"score": SCORE})
@@ -23,7 +23,7 @@ def main(data, weights, out):
         notes["scorings"] += 1
         return score(*arguments)
 
-    epochs.detect_all, epochs.score = detect_and_count, score_and_count
+    validation.detect_all, validation.score = detect_and_count, score_and_count
     run = engine.train(data, weights=weights, out=Path(out, "run"), epochs=1, batch=2, lr=1e-6, freeze=5, device="cpu")
     Path(out, f"{os.environ['RANK']}.json").write_text(json.dumps(notes | run.history[-1]))
 

@@ -122,8 +122,8 @@ def test_the_command_line_can_undo_both_defaults(tmp_path, monkeypatch):
     seen = []
     monkeypatch.setattr(cli, "_train", lambda options: seen.append(options) or 0)
     for more in ["--epochs", "200", "--fixed-statistics", "false"], []:
-        cli.main(["train", "--config", str(config), *more])
+        cli.main(["train", "--config", str(config), "--out", "run", *more])
     assert seen == [
-        {"data": "x", "epochs": 200, "fixed_statistics": False},
-        {"data": "x", "epochs": 100, "patience": 25},
+        {"data": "x", "out": "run", "epochs": 200, "fixed_statistics": False},
+        {"data": "x", "out": "run", "epochs": 100, "patience": 25},
     ]

@@ -236,7 +236,8 @@ def test_a_rank_that_detects_nothing_leaves_the_metrics_those_of_one_process(tmp
 
     run_two_ranks(*TORCHRUN, "-m", counting_rank.__name__, data, nano_weights, tmp_path)
     ranks = [json.loads((tmp_path / f"{number}.json").read_text()) for number in range(2)]
-    assert [(own["images"], own["detections"] > 0, own["scorings"]) for own in ranks] == [(2, True, 1), (1, False, 0)]
+    # The first rank scores the starting weights on each split, and then the epoch.
+    assert [(own["images"], own["detections"] > 0, own["scorings"]) for own in ranks] == [(2, True, 3), (1, False, 0)]
     alone = engine.evaluate(data, tmp_path / "run" / "last.safetensors", score=counting_rank.SCORE).metrics
     assert 0 < alone["AP"] < 1
     for own, name in itertools.product(ranks, ("AP", "AP50", "AP75")):

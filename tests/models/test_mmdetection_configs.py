@@ -78,8 +78,8 @@ def test_what_else_the_files_of_that_date_may_hold():
     unused = {key.replace(".1.", ".0."): own for key, own in state.items() if "mask_head.1.conv_res" in key}
     flat = {key.removeprefix("roi_head."): own for key, own in (state | unused).items()}
     found = converted("htc", source, flat, mmdet_version="1.0rc1")
-    assert (found.model, found.options["semantic"], len(found.notes)) == ("htc", "stuff", 2)
-    assert "sample_num" in found.notes[1]
+    assert (found.model, found.options["semantic"], len(found.notes)) == ("htc", "stuff", 1)
+    assert "sample_num" in found.notes[0]
 
     source = old_config(config_of("htc"), counts_background=True)
     assert "taken for a model of 2.0" in converted("htc", source, mmdet_version="1.0rc1+5f9f470").notes[0]
